@@ -1,0 +1,48 @@
+// Package env reads the MULTIPEER_* environment variables.
+//
+// Values are read at each call, with surrounding space removed, and an empty value counts as unset.
+// Every error names its variable.
+package env
+
+// A Var is the name of one of multipeer's environment variables.
+type Var string
+
+const prefix = "MULTIPEER_"
+
+// known lists every declared variable, for [Unknown].
+var known []Var
+
+func declare(suffix string) Var {
+	v := Var(prefix + suffix)
+	known = append(known, v)
+	return v
+}
+
+// The job.
+var (
+	Rank         = declare("RANK")          // this process's rank in a job started by hand
+	Size         = declare("SIZE")          // the number of ranks in that job
+	Addr         = declare("ADDR")          // host:port on which its rank 0 listens
+	ListenFD     = declare("LISTEN_FD")     // a descriptor, inherited by rank 0, that already listens on Addr
+	Token        = declare("TOKEN")         // the job's secret
+	HostID       = declare("HOST_ID")       // overrides the host's identity
+	Timeout      = declare("TIMEOUT")       // deadline of set-up, and the silence after which a rank is lost
+	WaitTimeout  = declare("WAIT_TIMEOUT")  // deadline of a wait on a live peer, or off
+	Debug        = declare("DEBUG")         // warn, info or debug
+	SocketIfname = declare("SOCKET_IFNAME") // filter of network interfaces
+	PMIxLib      = declare("PMIX_LIB")      // path of libpmix, where it cannot be found otherwise
+)
+
+// The device and the choice of transports.
+var (
+	Device       = declare("DEVICE")        // auto, cuda or host
+	Network      = declare("NETWORK")       // the network transports allowed
+	IBHCA        = declare("IB_HCA")        // filter of RDMA NICs
+	NICMap       = declare("NIC_MAP")       // explicit NICs for GPUs
+	P2P          = declare("P2P")           // whether this rank maps its peers' memory
+	MNNVL        = declare("MNNVL")         // auto, on or off
+	MNNVLCluster = declare("MNNVL_CLUSTER") // overrides the fabric's cluster UUID
+	MNNVLClique  = declare("MNNVL_CLIQUE")  // overrides the fabric's clique id
+	NVLRanks     = declare("NVL_RANKS")     // the only ranks that this rank may map
+	Sharing      = declare("SHARING")       // the ways of sharing memory allowed
+)
