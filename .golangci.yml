@@ -1,0 +1,52 @@
+version: "2"
+
+linters:
+  default: standard # errcheck, govet, ineffassign, staticcheck, unused
+  enable:
+    - bidichk
+    - copyloopvar
+    - durationcheck
+    - errname
+    - errorlint
+    - gocheckcompilerdirectives
+    - gocritic
+    - gocyclo
+    - intrange
+    - makezero
+    - misspell
+    - modernize
+    - nilerr
+    - nolintlint
+    - reassign
+    - revive
+    - sloglint
+    - testifylint
+    - thelper
+    - unconvert
+    - unparam
+    - usetesting
+    - wastedassign
+  settings:
+    gocyclo:
+      min-complexity: 20
+    govet:
+      enable: [deepequalerrors, nilness, sortslice, unusedwrite]
+    nolintlint:
+      require-explanation: true
+      require-specific: true
+    thelper:
+      test:
+        begin: false # Bodies of table tests and of ranks take a *testing.T too.
+  exclusions:
+    presets:
+      - std-error-handling # Close, Remove and printing.
+
+formatters:
+  enable: [gofmt, goimports]
+  settings:
+    goimports:
+      local-prefixes: [github.com/multipeer/multipeer]
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0
