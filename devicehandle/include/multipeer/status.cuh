@@ -1,0 +1,39 @@
+// The outcome of a device call.
+#pragma once
+
+#include <multipeer/detail/platform.cuh>
+
+namespace multipeer {
+
+// timeout, aborted and mismatch are failed waits. They fail the transport for good: from then on
+// the rank's kernels publish no data, signal or credit. The others concern one call, which has
+// touched no memory.
+enum class Code : uint32_t {
+  ok,
+  pending,      // a test found its condition false
+  timeout,      // a wait passed its deadline
+  aborted,      // the transport failed or was closed
+  mismatch,     // a recv met a message of another length
+  unconnected,  // no path to the peer is connected
+  bad_rank,
+  bad_channel,
+  bad_signal,
+  bad_barrier,
+  bad_window,    // a range outside its window, or another transport's window
+  bad_argument,  // a null buffer, or one that does not hold whole, aligned elements
+  bad_version,   // the kernel was built with headers of another layout
+};
+
+// True when the call succeeded. Every thread of the calling group gets the same status.
+class [[nodiscard]] Status {
+ public:
+  MULTIPEER_FN constexpr Status(Code code = Code::ok) : code_(code) {}
+
+  MULTIPEER_FN constexpr explicit operator bool() const { return code_ == Code::ok; }
+  MULTIPEER_FN constexpr Code code() const { return code_; }
+
+ private:
+  Code code_;
+};
+
+}  // namespace multipeer

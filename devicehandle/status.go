@@ -1,0 +1,52 @@
+package devicehandle
+
+import (
+	"fmt"
+
+	"github.com/multipeer/multipeer/internal/layout"
+)
+
+// Status is the outcome of a device call, for kernels that store a multipeer::Status where the
+// host reads it.
+type Status uint32
+
+// Timeout, Aborted and Mismatch fail the transport for good. The others concern one call, which
+// has touched no memory.
+const (
+	OK          = Status(layout.OK)
+	Pending     = Status(layout.Pending)     // a test found its condition false
+	Timeout     = Status(layout.Timeout)     // a wait passed its deadline
+	Aborted     = Status(layout.Aborted)     // the transport failed or was closed
+	Mismatch    = Status(layout.Mismatch)    // a recv met a message of another length
+	Unconnected = Status(layout.Unconnected) // no path to the peer is connected
+	BadRank     = Status(layout.BadRank)
+	BadChannel  = Status(layout.BadChannel)
+	BadSignal   = Status(layout.BadSignal)
+	BadBarrier  = Status(layout.BadBarrier)
+	BadWindow   = Status(layout.BadWindow)   // a range outside its window, or another transport's window
+	BadArgument = Status(layout.BadArgument) // a null buffer, or one that does not hold whole, aligned elements
+	BadVersion  = Status(layout.BadVersion)  // the kernel was built with headers of another layout
+)
+
+var statusText = [...]string{
+	OK:          "ok",
+	Pending:     "pending",
+	Timeout:     "timed out",
+	Aborted:     "aborted",
+	Mismatch:    "lengths of send and recv differ",
+	Unconnected: "peer not connected",
+	BadRank:     "no such rank",
+	BadChannel:  "no such channel",
+	BadSignal:   "no such signal",
+	BadBarrier:  "no such barrier",
+	BadWindow:   "outside the window",
+	BadArgument: "bad buffer",
+	BadVersion:  "kernel built for another version of the handle",
+}
+
+func (s Status) String() string {
+	if int(s) < len(statusText) {
+		return statusText[s]
+	}
+	return fmt.Sprintf("status %d", uint32(s))
+}

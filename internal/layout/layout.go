@@ -1,0 +1,92 @@
+// Package layout mirrors the structures that the host writes and kernels read. The C++ side is
+// multipeer/detail/layout.cuh; a test compares every offset and constant with the compiler's.
+//
+// A rank prepares this memory for its kernels, all of it zeroed before use:
+//
+//   - one [HostPage], in pinned host memory;
+//   - one [RankState], a table of [Peer] by global rank, and a table of int32 global ranks by NVL
+//     rank, in device memory. Their addresses never change;
+//   - for each mapped peer, itself included, an inbox of [Shape.InboxBytes] that the peer maps and
+//     writes, and [Shape.StateBytes] of private device memory. Both start on a multiple of [Align].
+//
+// Addresses are as the rank's own device sees them.
+package layout
+
+import (
+	"structs"
+	"unsafe"
+)
+
+// Version names this layout. Kernels built for another get a status from every call.
+const Version = 1
+
+// NoTimeout in [Handle.TimeoutNs] lets waits last until they succeed or are aborted.
+const NoTimeout = ^uint64(0)
+
+// Handle is the kernel argument multipeer::Handle.
+type Handle struct {
+	_            structs.HostLayout
+	Version      uint16 // first, so that it stays in place when the rest moves
+	Channels     uint16
+	Signals      uint16
+	Barriers     uint16
+	Rank         int32
+	Size         int32
+	NVLRank      uint16
+	NVLSize      uint16
+	StagingBytes uint32
+	TimeoutNs    uint64
+	Peers        uint64 // address of [Size]Peer
+	NVLRanks     uint64 // address of [NVLSize]int32
+	State        uint64 // address of the RankState
+	_            uint64
+}
+
+// Window is the kernel argument multipeer::Window.
+type Window struct {
+	_     structs.HostLayout
+	Local uint64 // address of this rank's part
+	Bytes uint64
+	Bases uint64 // address of [Size]uint64: each rank's part as mapped here, or 0
+	Owner uint64 // Handle.State of the transport that made the window
+}
+
+// PeerType is the transport planned for a peer.
+type PeerType uint8
+
+// The values of multipeer::Type.
+const (
+	TypeNone PeerType = iota
+	TypeSelf
+	TypeNVL
+	TypeIBGDA
+	TypeVerbs
+	TypeTCP
+)
+
+// Peer is one entry of the peer table. The addresses are zero for a peer that is not connected.
+// For the rank itself, Inbox and Outbox are equal.
+type Peer struct {
+	_             structs.HostLayout
+	Inbox         uint64 // this rank's inbox for the peer
+	Outbox        uint64 // the peer's inbox for this rank
+	State         uint64 // this rank's private state for the peer
+	NVLRank       int32  // -1 outside the NVL set
+	Type          PeerType
+	NativeAtomics bool // whether this device's atomics work on the peer's memory
+	_             [2]byte
+}
+
+// RankState is what all kernels of one rank share.
+type RankState struct {
+	_        structs.HostLayout
+	HostPage uint64 // address of the HostPage
+	Failed   Code   // the first failed wait; never cleared
+	_        uint32
+}
+
+// Bytes returns the memory of v, which must hold no Go pointers. The result aliases v.
+func Bytes[T any](v ...T) []byte {
+	var one T
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(v))), uintptr(len(v))*unsafe.Sizeof(one))
+}

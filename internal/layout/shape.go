@@ -1,0 +1,74 @@
+package layout
+
+import "fmt"
+
+const (
+	// Align is the alignment of inboxes and private state, and of every part of them.
+	Align = 128
+	// TrialBytes at the start of an inbox are the host's, for the trial write. Kernels ignore them.
+	TrialBytes = 128
+	// PacketBytes is the size of each channel's ring of flag-in-data packets.
+	PacketBytes = 64 << 10
+)
+
+// Limits of a [Shape].
+const (
+	MaxChannels     = 1024
+	MaxSignals      = 32768
+	MaxBarriers     = 32768
+	MinStagingBytes = 16 << 10
+	MaxStagingBytes = 1 << 30
+	stagingUnit     = 1 << 10
+)
+
+// Shape sizes the memory that a pair of mapped ranks shares. All ranks must use the same.
+type Shape struct {
+	Channels     int
+	Signals      int
+	Barriers     int
+	StagingBytes int // of each channel's ring for large messages
+}
+
+// DefaultShape needs just under 8 MiB for each mapped peer.
+func DefaultShape() Shape {
+	return Shape{Channels: 16, Signals: 256, Barriers: 256, StagingBytes: 440 << 10}
+}
+
+// Validate reports the first field that is out of range.
+func (s Shape) Validate() error {
+	for _, f := range []struct {
+		name             string
+		value, low, high int
+	}{
+		{"channels", s.Channels, 1, MaxChannels},
+		{"signals", s.Signals, 1, MaxSignals},
+		{"barriers", s.Barriers, 1, MaxBarriers},
+		{"staging bytes", s.StagingBytes, MinStagingBytes, MaxStagingBytes},
+	} {
+		if f.value < f.low || f.value > f.high {
+			return fmt.Errorf("%d %s: use %d to %d", f.value, f.name, f.low, f.high)
+		}
+	}
+	if s.StagingBytes%stagingUnit != 0 {
+		return fmt.Errorf("%d staging bytes: use a multiple of %d", s.StagingBytes, stagingUnit)
+	}
+	return nil
+}
+
+// InboxBytes is the size of the memory that one peer writes to.
+func (s Shape) InboxBytes() int {
+	return aligned(TrialBytes+8*s.Signals+4*s.Barriers) + s.Channels*(Align+PacketBytes+s.StagingBytes)
+}
+
+// StateBytes is the size of the cursors and counts that a rank keeps about one peer.
+func (s Shape) StateBytes() int {
+	return aligned(Align+16*s.Signals+4*s.Barriers) + s.Channels*Align
+}
+
+// BufferedBytes is the largest send that returns with no receiver, once all earlier messages on
+// its channel have been received. The receiver may hold back credit for an eighth of the ring.
+func (s Shape) BufferedBytes() int {
+	return s.StagingBytes - s.StagingBytes/8
+}
+
+func aligned(n int) int { return (n + Align - 1) / Align * Align }
