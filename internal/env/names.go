@@ -22,6 +22,7 @@ func declare(suffix string) Var {
 var (
 	Rank         = declare("RANK")          // this process's rank in a job started by hand
 	Size         = declare("SIZE")          // the number of ranks in that job
+	LocalRank    = declare("LOCAL_RANK")    // its number among the ranks of its host
 	Addr         = declare("ADDR")          // host:port on which its rank 0 listens
 	ListenFD     = declare("LISTEN_FD")     // a descriptor, inherited by rank 0, that already listens on Addr
 	Token        = declare("TOKEN")         // the job's secret

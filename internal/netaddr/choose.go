@@ -1,0 +1,115 @@
+package netaddr
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/namefilter"
+)
+
+// Loopback is the address of ranks that all live on one host.
+var Loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+
+// Choose returns the addresses that this rank should advertise, best first.
+//
+// MULTIPEER_SOCKET_IFNAME decides when it is set. Otherwise proven does, the addresses known to work,
+// such as the one that reached rank 0. With neither, the result is this host's likeliest addresses.
+func Choose(proven ...netip.Addr) ([]netip.Addr, error) {
+	filter, err := env.Parse(env.SocketIfname, namefilter.Filter{}, namefilter.Parse)
+	if err != nil {
+		return nil, err
+	}
+	if filter.IsZero() && len(proven) > 0 {
+		return proven, nil
+	}
+	all, err := hostAddrs()
+	if err != nil {
+		return nil, fmt.Errorf("cannot list the network interfaces: %w", err)
+	}
+	return choose(all, filter, proven)
+}
+
+// A hostAddr is one address of an interface that is up.
+type hostAddr struct {
+	ifname string
+	addr   netip.Addr
+}
+
+func hostAddrs() ([]hostAddr, error) {
+	interfaces, err := net.Interfaces()
+	if err != nil {
+		return nil, err
+	}
+	var all []hostAddr
+	for _, ifc := range interfaces {
+		if ifc.Flags&net.FlagUp == 0 || ifc.Flags&net.FlagRunning == 0 {
+			continue
+		}
+		addrs, err := ifc.Addrs()
+		if err != nil {
+			return nil, err
+		}
+		for _, a := range addrs {
+			// A link-local IPv6 address means nothing without the name of the dialer's interface.
+			if p, err := netip.ParsePrefix(a.String()); err == nil && (p.Addr().Is4() || !p.Addr().IsLinkLocalUnicast()) {
+				all = append(all, hostAddr{ifc.Name, p.Addr()})
+			}
+		}
+	}
+	return all, nil
+}
+
+func choose(all []hostAddr, filter namefilter.Filter, proven []netip.Addr) ([]netip.Addr, error) {
+	if len(all) == 0 {
+		return nil, errors.New("no network interface is up, not even loopback")
+	}
+	allowed := slices.DeleteFunc(slices.Clone(all), func(a hostAddr) bool { return !filter.Match(a.ifname) })
+	if len(allowed) == 0 {
+		var names []string
+		for _, a := range all {
+			names = append(names, a.ifname)
+		}
+		return nil, env.SocketIfname.Errorf("leaves none of the interfaces that are up and have an address: %s",
+			strings.Join(slices.Compact(names), ", "))
+	}
+	for _, a := range allowed {
+		if slices.Contains(proven, a.addr) {
+			return []netip.Addr{a.addr}, nil
+		}
+	}
+	slices.SortStableFunc(allowed, func(a, b hostAddr) int { return cmp.Compare(a.doubt(), b.doubt()) })
+	if allowed[0].addr.IsLoopback() {
+		return []netip.Addr{allowed[0].addr}, nil
+	}
+	var addrs []netip.Addr
+	for _, a := range allowed {
+		if !a.addr.IsLoopback() && len(addrs) < MaxAddrs {
+			addrs = append(addrs, a.addr)
+		}
+	}
+	return addrs, nil
+}
+
+// hostOnly holds the prefixes of interfaces that seldom lead to another host.
+var hostOnly = []string{"docker", "br-", "veth", "virbr", "cni", "podman", "lxc", "lxd", "kube-", "nodelocaldns"}
+
+// doubt ranks an address: the lower, the likelier that another host can reach it.
+func (a hostAddr) doubt() int {
+	doubt := 0
+	if a.addr.Is6() {
+		doubt++
+	}
+	if a.addr.IsLinkLocalUnicast() || slices.ContainsFunc(hostOnly, func(p string) bool { return strings.HasPrefix(a.ifname, p) }) {
+		doubt += 2
+	}
+	if a.addr.IsLoopback() {
+		doubt += 4
+	}
+	return doubt
+}

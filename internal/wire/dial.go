@@ -1,0 +1,116 @@
+package wire
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"syscall"
+	"time"
+)
+
+// stagger is the head start that an address has over the next one.
+const stagger = 100 * time.Millisecond
+
+// Dial connects to a listener that may be at any of addrs, which are "host:port", best first. It sends
+// hello and reads the listener's answer into welcome, both as JSON.
+//
+// An address that does not answer delays the next only briefly. The hello is offered to one address at
+// a time, so a listener never admits one call of Dial twice.
+func Dial(ctx context.Context, addrs []string, secret []byte, hello, welcome any) (*Conn, error) {
+	type attempt struct {
+		addr string
+		conn *Conn
+		err  error
+	}
+	var running sync.WaitGroup
+	defer running.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+
+	results := make(chan attempt)
+	failure := errors.New("no address to dial")
+	for started, failed := 0, 0; failed < len(addrs); {
+		var impatience <-chan time.Time
+		if started < len(addrs) {
+			a := attempt{addr: addrs[started]}
+			started++
+			impatience = time.After(stagger)
+			running.Go(func() {
+				a.conn, a.err = connect(ctx, a.addr, secret)
+				select {
+				case results <- a:
+				case <-ctx.Done():
+					if a.err == nil {
+						a.conn.Drop()
+					}
+				}
+			})
+		}
+		select {
+		case <-impatience:
+		case <-ctx.Done():
+			return nil, fmt.Errorf("no answer from %v: %w", addrs, context.Cause(ctx))
+		case a := <-results:
+			if a.err == nil {
+				a.err = during(ctx, a.conn.raw, func() error { return a.conn.introduce(hello, welcome) })
+			}
+			if a.err == nil {
+				return a.conn, nil
+			}
+			if failed++; failed == 1 {
+				failure = fmt.Errorf("%s: %w", a.addr, a.err)
+			} else {
+				failure = fmt.Errorf("%w; %s: %w", failure, a.addr, a.err)
+			}
+		}
+	}
+	return nil, failure
+}
+
+func connect(ctx context.Context, addr string, secret []byte) (c *Conn, err error) {
+	dialer := net.Dialer{KeepAlive: -1} // users of a Conn have deadlines or heartbeats of their own
+	raw, err := dialer.DialContext(ctx, "tcp", addr)
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		return nil, op.Err // without the address, which the caller adds
+	} else if err != nil {
+		return nil, err
+	}
+	err = during(ctx, raw, func() error {
+		c, err = greet(raw, secret)
+		return err
+	})
+	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET) {
+		err = ErrForeign
+	}
+	return c, err
+}
+
+func (c *Conn) introduce(hello, welcome any) error {
+	if err := c.SendJSON(hello); err != nil {
+		return err
+	}
+	answer, err := c.in.open(c.raw, maxHello)
+	if errors.Is(err, errForged) {
+		return ErrRefused
+	} else if err != nil {
+		return err
+	}
+	return json.Unmarshal(answer, welcome)
+}
+
+// during runs a step of the handshake, and closes raw if the step fails or ctx ends first.
+func during(ctx context.Context, raw net.Conn, step func() error) error {
+	stop := context.AfterFunc(ctx, func() { _ = raw.Close() })
+	err := step()
+	if !stop() {
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		_ = raw.Close()
+	}
+	return err
+}

@@ -1,0 +1,95 @@
+package wire
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// handshakeLimit is how long a silent stranger may hold a descriptor.
+	handshakeLimit = 30 * time.Second
+	acceptRetry    = 10 * time.Millisecond
+)
+
+// An Arrival is a connection that has proved the secret. Its dialer waits for one frame, the welcome.
+type Arrival struct {
+	Conn  *Conn
+	Hello []byte // JSON
+}
+
+// A Gate admits the connections of a listener that know a secret. Every handshake runs by itself, so
+// strangers delay nobody.
+type Gate struct {
+	listener *net.TCPListener
+	secret   []byte
+	arrivals chan Arrival
+	refused  atomic.Int64
+	stop     context.CancelFunc
+	running  sync.WaitGroup
+}
+
+// OpenGate starts to accept on l.
+func OpenGate(l *net.TCPListener, secret []byte) *Gate {
+	ctx, stop := context.WithCancel(context.Background())
+	g := &Gate{listener: l, secret: secret, arrivals: make(chan Arrival), stop: stop}
+	_ = l.SetDeadline(time.Time{})
+	g.running.Go(func() { g.accept(ctx) })
+	return g
+}
+
+// Arrivals delivers the admitted connections, which the receiver then owns.
+func (g *Gate) Arrivals() <-chan Arrival { return g.arrivals }
+
+// Refused counts the multipeer processes that came with another secret.
+func (g *Gate) Refused() int { return int(g.refused.Load()) }
+
+// Close stops accepting and drops the connections not yet delivered. The listener stays open, and may
+// serve another Gate. Close may be called twice.
+func (g *Gate) Close() {
+	g.stop()
+	_ = g.listener.SetDeadline(time.Unix(1, 0))
+	g.running.Wait()
+}
+
+func (g *Gate) accept(ctx context.Context) {
+	for {
+		raw, err := g.listener.Accept()
+		switch {
+		case err == nil:
+			g.running.Go(func() { g.admit(ctx, raw) })
+		case ctx.Err() != nil || errors.Is(err, net.ErrClosed):
+			return
+		default:
+			time.Sleep(acceptRetry) // out of descriptors, until a stranger's time is up
+		}
+	}
+}
+
+func (g *Gate) admit(ctx context.Context, raw net.Conn) {
+	limited, cancel := context.WithTimeout(ctx, handshakeLimit)
+	defer cancel()
+	var a Arrival
+	err := during(limited, raw, func() (err error) {
+		if a.Conn, err = greetBack(raw, g.secret); err != nil {
+			return err
+		}
+		if a.Hello, err = a.Conn.in.open(raw, maxHello); errors.Is(err, errForged) {
+			g.refused.Add(1)
+			// An empty frame says no. A sealed one would let the stranger test guesses of the secret.
+			_, _ = raw.Write(make([]byte, prefixLen))
+		}
+		return err
+	})
+	if err != nil {
+		return
+	}
+	select {
+	case g.arrivals <- a:
+	case <-ctx.Done():
+		a.Conn.Close()
+	}
+}
