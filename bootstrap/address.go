@@ -1,0 +1,152 @@
+package bootstrap
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/netaddr"
+	"github.com/multipeer/multipeer/internal/rendezvous"
+)
+
+// rivalLimit is how long a rank 0 that finds its port taken tries to talk to the holder.
+const rivalLimit = time.Second
+
+// An address is a meeting place that every rank knows beforehand.
+type address struct {
+	host string
+	port int
+	job  string // tells apart jobs that have no secret; may be empty
+}
+
+func parseAddress(s string) (address, error) {
+	host, portText, err := net.SplitHostPort(strings.TrimPrefix(s, "tcp://"))
+	port, portErr := strconv.ParseUint(portText, 10, 16)
+	if err != nil || portErr != nil || port == 0 || !plausibleHost(host) {
+		return address{}, errors.New("want rank 0's host and a port from 1 to 65535, as node-a:7000 or [fd00::1]:7000")
+	}
+	return address{host: host, port: int(port)}, nil
+}
+
+func plausibleHost(host string) bool {
+	if _, err := netip.ParseAddr(host); err == nil {
+		return true
+	}
+	return host != "" && len(host) < 256 && !strings.ContainsFunc(host, func(r rune) bool {
+		return r <= ' ' || r > '~' || strings.ContainsRune(`/:,[]$"'`, r)
+	})
+}
+
+func (a address) String() string { return net.JoinHostPort(a.host, strconv.Itoa(a.port)) }
+
+// loopback reports whether only ranks on rank 0's host can use the address.
+func (a address) loopback() bool {
+	ip, err := netip.ParseAddr(a.host)
+	return err == nil && ip.IsLoopback() || strings.EqualFold(a.host, "localhost")
+}
+
+func (a address) root() rendezvous.Root {
+	return rendezvous.Root{Addrs: []string{a.String()}, Secret: []byte(a.job + "\x00" + env.Token.Get())}
+}
+
+// meet is the way of ranks that know the address.
+func (a address) meet(ctx context.Context, r rendezvous.Rank) (rendezvous.Result, error) {
+	r.OneHost = r.OneHost || a.loopback()
+	if r.Rank != 0 {
+		return rendezvous.Attend(ctx, r, rendezvous.At(a.root()))
+	}
+	l, err := a.listen(ctx)
+	if err != nil {
+		return rendezvous.Result{}, a.explain(ctx, r, err)
+	}
+	return a.hostAt(ctx, r, l)
+}
+
+// hostAt runs the meeting as rank 0, and closes l.
+func (a address) hostAt(ctx context.Context, r rendezvous.Rank, l *net.TCPListener) (rendezvous.Result, error) {
+	defer l.Close()
+	if !env.Token.IsSet() {
+		r.Log.WarnContext(ctx, "the job has no secret, so any process that reaches rank 0 can join it; give all ranks the same MULTIPEER_TOKEN",
+			"addr", a.String())
+	}
+	return rendezvous.Host(ctx, r, l, a.root().Secret)
+}
+
+func (a address) listen(ctx context.Context) (*net.TCPListener, error) {
+	if env.ListenFD.IsSet() {
+		return inheritedListener()
+	}
+	if strings.EqualFold(a.host, "localhost") {
+		a.host = netaddr.Loopback.String()
+	}
+	if _, err := netip.ParseAddr(a.host); err == nil {
+		// An address that is not this host's may still lead here, through NAT.
+		if l, err := netaddr.ListenAt(ctx, a.String()); !errors.Is(err, syscall.EADDRNOTAVAIL) {
+			return l, err
+		}
+	}
+	// Other hosts may resolve a name to another address than this one does.
+	a.host = ""
+	return netaddr.ListenAt(ctx, a.String())
+}
+
+// explain says why rank 0 cannot listen. If another rank 0 of this job has the port, it tells that one,
+// so that the whole job learns of the mistake.
+func (a address) explain(ctx context.Context, r rendezvous.Rank, err error) error {
+	if errors.Is(err, syscall.EADDRINUSE) {
+		ctx, cancel := context.WithTimeout(ctx, rivalLimit)
+		defer cancel()
+		unanswered := errors.New("no rank 0 of this job")
+		_, rivalErr := rendezvous.Attend(ctx, r, func(_ context.Context, failed error) (rendezvous.Root, error) {
+			root := a.root()
+			root.Doubtful = true
+			if failed != nil {
+				return root, unanswered
+			}
+			return root, nil
+		})
+		if !errors.Is(rivalErr, unanswered) && ctx.Err() == nil {
+			return rivalErr
+		}
+	}
+	return fmt.Errorf("rank 0: cannot listen at %v: %w; name a free port of its host in %s", a, err, env.Addr)
+}
+
+// inheritedListener returns a copy of the listener that a parent opened for rank 0. The original stays
+// open, for later meetings of this process.
+func inheritedListener() (*net.TCPListener, error) {
+	fd, err := env.ListenFD.Int(0, 0, 1<<30)
+	if err != nil {
+		return nil, err
+	}
+	if listening, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ACCEPTCONN); err != nil || listening == 0 {
+		return nil, env.ListenFD.Errorf("the descriptor is not a listening socket")
+	}
+	unix.CloseOnExec(fd)
+	dup, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	file := os.NewFile(uintptr(dup), string(env.ListenFD))
+	defer file.Close()
+	l, err := net.FileListener(file)
+	if err != nil {
+		return nil, env.ListenFD.Errorf("%w", err)
+	}
+	tcp, ok := l.(*net.TCPListener)
+	if !ok {
+		_ = l.Close()
+		return nil, env.ListenFD.Errorf("the descriptor is not a TCP socket")
+	}
+	return tcp, nil
+}

@@ -1,0 +1,119 @@
+package bootstrap
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/mesh"
+)
+
+// ErrNoLauncher is the error of [FromEnv] in a process that no launcher started.
+var ErrNoLauncher = errors.New("this process is not a rank of a job: start it with multipeer run, mpirun, srun or torchrun, " +
+	"or set MULTIPEER_RANK, MULTIPEER_SIZE and MULTIPEER_ADDR")
+
+// A launcher is one family of environment variables. A process's rank and size come from one alone.
+type launcher struct {
+	name    string
+	present func() bool
+	start   func(ctx context.Context) (*connected, error)
+}
+
+// launchers is ordered from the innermost outwards: a process inherits the variables of every launcher
+// above it, and belongs to the last one that ran.
+var launchers = []launcher{
+	{"MULTIPEER_*", func() bool { return env.Rank.IsSet() || env.Size.IsSet() }, startByHand},
+}
+
+func detect() (launcher, bool) {
+	i := slices.IndexFunc(launchers, func(l launcher) bool { return l.present() })
+	if i < 0 {
+		return launcher{}, false
+	}
+	return launchers[i], true
+}
+
+// Launched reports whether a launcher started this process as a rank, so that [FromEnv] has a job to
+// find. It reads only the environment.
+func Launched() bool {
+	_, ok := detect()
+	return ok
+}
+
+// oneAtATime keeps the meetings of a process apart, and guards what it remembers of its launcher.
+var oneAtATime = make(chan struct{}, 1)
+
+// FromEnv meets the other ranks of the job that this process was started in. It knows Open MPI and other
+// PMIx launchers, MPICH's Hydra, srun with any --mpi, torchrun, RANK with WORLD_SIZE and MASTER_ADDR,
+// and the MULTIPEER_* variables; of nested launchers the innermost counts.
+//
+// It is collective, and returns by ctx's end or MULTIPEER_TIMEOUT, naming the ranks that are missing. It
+// may be called after MPI_Init, and more than once: each call gives an independent Bootstrap.
+func FromEnv(ctx context.Context) (Bootstrap, error) {
+	l, ok := detect()
+	if !ok {
+		return nil, ErrNoLauncher
+	}
+	localRank, err := env.LocalRank.Int(unknown, 0, mesh.MaxSize-1)
+	if err != nil {
+		return nil, err
+	}
+	select {
+	case oneAtATime <- struct{}{}:
+		defer func() { <-oneAtATime }()
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+	c, err := l.start(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("cannot start under %s: %w", l.name, err)
+	}
+	if localRank != unknown {
+		c.localRank = localRank
+	}
+	return c, nil
+}
+
+// readPlace reads a rank and a size, which must both be set, and a local rank from the first of the
+// given variables that is.
+func readPlace(rank, size env.Var, localRank ...env.Var) (p place, err error) {
+	for _, v := range []env.Var{rank, size} {
+		if !v.IsSet() {
+			return p, fmt.Errorf("%s is not set; a rank needs both %s and %s", v, rank, size)
+		}
+	}
+	if p.size, err = size.Int(0, 1, mesh.MaxSize); err != nil {
+		return p, err
+	}
+	if p.rank, err = rank.Int(0, 0, p.size-1); err != nil {
+		return p, fmt.Errorf("%w, as %s is %d", err, size, p.size)
+	}
+	p.localRank, err = firstSet(localRank...).Int(unknown, 0, mesh.MaxSize-1)
+	return p, err
+}
+
+// firstSet returns the first variable that is set. If none is, the result reads as unset too.
+func firstSet(vars ...env.Var) env.Var {
+	if i := slices.IndexFunc(vars, env.Var.IsSet); i >= 0 {
+		return vars[i]
+	}
+	return ""
+}
+
+func startByHand(ctx context.Context) (*connected, error) {
+	p, err := readPlace(env.Rank, env.Size)
+	if err != nil {
+		return nil, err
+	}
+	a, err := env.Parse(env.Addr, address{}, parseAddress)
+	if err != nil {
+		return nil, err
+	}
+	if !env.Addr.IsSet() && p.size > 1 {
+		return nil, fmt.Errorf("%s is not set; give all ranks the host:port at which rank 0 is to listen", env.Addr)
+	}
+	p.oneHost = a.loopback()
+	return meet(ctx, p, a.meet)
+}

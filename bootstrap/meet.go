@@ -1,0 +1,66 @@
+package bootstrap
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/mesh"
+	"github.com/multipeer/multipeer/internal/netaddr"
+	"github.com/multipeer/multipeer/internal/rendezvous"
+)
+
+// A place is a process's part in a job, as its launcher or its caller tells it.
+type place struct {
+	rank, size int
+	localRank  int
+	oneHost    bool // all ranks are known to be on this host
+}
+
+// A way brings one rank to the meeting.
+type way func(ctx context.Context, r rendezvous.Rank) (rendezvous.Result, error)
+
+// meet takes a rank to its job's meeting by the given way, within MULTIPEER_TIMEOUT.
+func meet(ctx context.Context, p place, attend way) (*connected, error) {
+	if p.size < 1 || p.size > mesh.MaxSize || p.rank < 0 || p.rank >= p.size {
+		return nil, fmt.Errorf("rank %d of %d: want a size from 1 to %d and a rank from 0 to one below it", p.rank, p.size, mesh.MaxSize)
+	}
+	log, logErr := env.Logger()
+	timeout, timeoutErr := env.Timeout.Duration(env.DefaultTimeout)
+	if err := errors.Join(logErr, timeoutErr); err != nil {
+		return nil, fmt.Errorf("rank %d: %w", p.rank, err)
+	}
+	if p.size == 1 {
+		return &connected{mesh: mesh.Alone()}, nil
+	}
+	// A filter that is wrong on one host is told to all ranks, which takes going to the meeting.
+	_, filterErr := netaddr.Choose(netaddr.Loopback)
+
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	start := time.Now()
+	met, err := attend(ctx, rendezvous.Rank{Rank: p.rank, Size: p.size, Timeout: timeout, Log: log, OneHost: p.oneHost, Err: filterErr})
+	if err != nil {
+		if cause := ctx.Err(); errors.Is(cause, context.Canceled) && !errors.Is(err, cause) {
+			err = fmt.Errorf("%w (%w)", err, cause)
+		}
+		return nil, err
+	}
+	log.LogAttrs(ctx, slog.LevelInfo, "ranks have met", slog.Int("rank", p.rank), slog.Int("size", p.size),
+		slog.Any("addrs", met.Addrs), slog.Duration("took", time.Since(start)))
+	if p.localRank == unknown && p.oneHost {
+		p.localRank = p.rank
+	}
+	return &connected{mesh: met.Mesh, localRank: p.localRank, addrs: met.Addrs}, nil
+}
+
+// asBootstrap keeps a nil pointer from becoming an interface that is not nil.
+func asBootstrap(c *connected, err error) (Bootstrap, error) {
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
+}

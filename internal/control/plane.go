@@ -1,0 +1,116 @@
+// Package control is a transport's control plane: collective steps that fail on all ranks when they
+// fail on one, and the verdict that ends a job.
+//
+// A plane uses its bootstrap once, to meet. From then on it runs on connections of its own, and notices
+// by itself when a rank dies or falls silent.
+package control
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/multipeer/multipeer/bootstrap"
+	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/mesh"
+)
+
+// A Fault names the rank at fault and the reason. It is the type of every verdict.
+type Fault = mesh.Fault
+
+// ErrClosed is the error of a step that is pending at, or begun after, Close.
+var ErrClosed = mesh.ErrClosed
+
+// verdictPatience is how long [Plane.Verdict] listens.
+const verdictPatience = 250 * time.Millisecond
+
+// Options adjust a plane. The zero value works.
+type Options struct {
+	// Timeout bounds Join, and is the silence after which a rank is lost. Zero means MULTIPEER_TIMEOUT.
+	Timeout time.Duration
+	// Logger gets each step and its duration, at debug level.
+	Logger *slog.Logger
+}
+
+// A Plane is one rank's part of the control plane. Its methods may be called from any goroutine, but
+// all ranks must make the same steps in the same order.
+type Plane struct {
+	mesh *mesh.Mesh
+	log  *slog.Logger
+}
+
+// Join sets up a plane. It is collective, and calls boot.AllGather at most once. The caller keeps boot,
+// and may close it as soon as Join returns.
+func Join(ctx context.Context, boot bootstrap.Bootstrap, opts Options) (*Plane, error) {
+	rank, size := boot.Rank(), boot.Size()
+	if size < 1 || size > mesh.MaxSize || rank < 0 || rank >= size {
+		return nil, fmt.Errorf("the bootstrap says rank %d of %d; want a size from 1 to %d and a rank below it", rank, size, mesh.MaxSize)
+	}
+	group := mesh.Group{Members: make([]int, size), Timeout: opts.Timeout}
+	for i := range group.Members {
+		group.Members[i] = i
+	}
+	if group.Timeout <= 0 {
+		group.Timeout, group.Err = env.Timeout.Duration(env.DefaultTimeout)
+	}
+	p := &Plane{log: opts.Logger}
+	if p.log == nil {
+		p.log = slog.New(slog.DiscardHandler)
+	}
+	ctx, cancel := context.WithTimeout(ctx, group.Timeout)
+	defer cancel()
+	var err error
+	if p.mesh, err = mesh.Over(ctx, boot, group); err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+// Rank returns this rank's number.
+func (p *Plane) Rank() int { return p.mesh.Rank() }
+
+// Size returns the number of ranks.
+func (p *Plane) Size() int { return p.mesh.Size() }
+
+// Abort ends the job on all ranks, with this rank at fault for the given reason, unless there is a
+// verdict already or the plane is closed. The process may exit as soon as Abort returns.
+func (p *Plane) Abort(err error) {
+	if err == nil {
+		err = errors.New("aborted")
+	}
+	p.mesh.Abort(err)
+}
+
+// Done is closed when there is a verdict: a rank has aborted, died, fallen silent or out of step. Neither
+// this rank's Close nor another's closes it.
+func (p *Plane) Done() <-chan struct{} { return p.mesh.Done() }
+
+// Err returns the verdict, a [*Fault], or nil while there is none. It never changes once it is set.
+func (p *Plane) Err() error { return p.mesh.Err() }
+
+// Left is closed when another rank has closed in good order. That is no fault, but no step that the
+// rank took no part in can succeed.
+func (p *Plane) Left() <-chan struct{} { return p.mesh.Left() }
+
+// Departure returns a [*Fault] that names the first rank to close in good order, or nil.
+func (p *Plane) Departure() error { return p.mesh.Departure() }
+
+// Verdict listens briefly for a verdict and returns it, or nil. A rank whose wait on a peer has failed
+// calls it before it blames that peer, which may only have been waiting for a third.
+func (p *Plane) Verdict(ctx context.Context) error {
+	select {
+	case <-p.Done():
+	case <-ctx.Done():
+	case <-time.After(verdictPatience):
+	}
+	return p.Err()
+}
+
+// Close leaves the job in good order. It is not collective, returns within about a second whatever the
+// other ranks do, and may be called again. It always returns nil.
+func (p *Plane) Close() error {
+	p.mesh.Close()
+	return nil
+}

@@ -1,0 +1,140 @@
+package control
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/multipeer/multipeer/internal/blame"
+	"github.com/multipeer/multipeer/internal/mesh"
+)
+
+// MaxBytes is the most that a rank may give to one step.
+const MaxBytes = mesh.MaxBlock - 1
+
+// The first byte of a rank's block.
+const (
+	succeeded = iota // the rank's bytes follow
+	failed           // its host's name follows, a newline, and its error
+)
+
+// A StepError reports a step that failed on some ranks. Every rank gets it, so they are still in step
+// and the plane is still usable: the caller decides whether to try something else or to abort.
+type StepError struct {
+	Step   string
+	Rank   int    // the lowest rank on which the step failed
+	Host   string // that rank's host
+	Reason string // its error
+	Others []int  // the other ranks on which the step failed
+
+	local error
+}
+
+func (e *StepError) Error() string {
+	text := fmt.Sprintf("%s: %s: %s", blame.Rank(e.Rank, e.Host), e.Step, e.Reason)
+	if len(e.Others) > 0 {
+		text += fmt.Sprintf(" (%s failed too)", blame.Ranks(e.Others))
+	}
+	return text
+}
+
+// Unwrap returns this rank's own error, if the step failed here.
+func (e *StepError) Unwrap() error { return e.local }
+
+// AllGather returns every rank's bytes, by rank. If localErr is not nil on some rank, it fails on all
+// with a [*StepError]. Any other error is final: a [*Fault], or [ErrClosed].
+//
+// Only ctx bounds the wait for a rank that is alive. When its deadline passes, the verdict names the
+// rank that is late.
+func (p *Plane) AllGather(ctx context.Context, step string, mine []byte, localErr error) ([][]byte, error) {
+	if localErr == nil && len(mine) > MaxBytes {
+		localErr = fmt.Errorf("%d bytes are over the limit of %d", len(mine), MaxBytes)
+	}
+	var block []byte
+	if localErr == nil {
+		block = append([]byte{succeeded}, mine...)
+	} else {
+		block = fmt.Appendf([]byte{failed}, "%s\n%s", blame.Host(), blame.Text(localErr.Error()))
+	}
+	start := time.Now()
+	blocks, err := p.mesh.AllGather(ctx, step, block)
+	p.log.DebugContext(ctx, "collective step", "step", step, "took", time.Since(start), "err", err)
+	if err != nil {
+		return nil, err
+	}
+	var failure *StepError
+	for rank, block := range blocks {
+		switch {
+		case len(block) > 0 && block[0] == succeeded:
+			blocks[rank] = block[1:]
+		case failure == nil:
+			host, reason, _ := strings.Cut(string(block[min(1, len(block)):]), "\n")
+			failure = &StepError{Step: step, Rank: rank, Host: host, Reason: blame.Text(reason), local: localErr}
+		default:
+			failure.Others = append(failure.Others, rank)
+		}
+	}
+	if failure != nil {
+		return nil, failure
+	}
+	return blocks, nil
+}
+
+// Agree is a barrier that fails on all ranks if localErr is not nil on any. See [Plane.AllGather].
+func (p *Plane) Agree(ctx context.Context, step string, localErr error) error {
+	_, err := p.AllGather(ctx, step, nil, localErr)
+	return err
+}
+
+// Gather returns every rank's value, by rank. Values travel as JSON. See [Plane.AllGather].
+func Gather[T any](ctx context.Context, p *Plane, step string, mine T, localErr error) ([]T, error) {
+	var block []byte
+	if localErr == nil {
+		block, localErr = json.Marshal(mine)
+	}
+	blocks, err := p.AllGather(ctx, step, block, localErr)
+	if err != nil {
+		return nil, err
+	}
+	values := make([]T, len(blocks))
+	for rank, block := range blocks {
+		if err := json.Unmarshal(block, &values[rank]); err != nil {
+			// Other ranks may have read it well, and gone on.
+			p.Abort(fmt.Errorf("%s: cannot read rank %d's value: %w", step, rank, err))
+			return nil, p.mesh.Outcome()
+		}
+	}
+	return values, nil
+}
+
+// Same checks that all ranks give the same value, and fails on all with a [*StepError] if not. The
+// error blames the ranks outside the largest agreeing group, and calls the value what.
+func Same[T comparable](ctx context.Context, p *Plane, step, what string, mine T) error {
+	values, err := Gather(ctx, p, step, mine, nil)
+	if err != nil {
+		return err
+	}
+	votes := map[T]int{}
+	for _, v := range values {
+		votes[v]++
+	}
+	usual := 0
+	for rank, v := range values {
+		if votes[v] > votes[values[usual]] {
+			usual = rank
+		}
+	}
+	var odd []int
+	for rank, v := range values {
+		if v != values[usual] {
+			odd = append(odd, rank)
+		}
+	}
+	if len(odd) == 0 {
+		return nil
+	}
+	return &StepError{Step: step, Rank: odd[0], Others: odd[1:], Reason: blame.Text(fmt.Sprintf(
+		"%s is %+v, but %+v on rank %d; all ranks must give the same", what, values[odd[0]], values[usual], usual))}
+}
