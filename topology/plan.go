@@ -1,0 +1,208 @@
+package topology
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/multipeer/multipeer/internal/textfile"
+)
+
+// A Plan says how each pair of a job's ranks communicates.
+//
+// It keeps the facts and no matrix: each question is answered from the two ranks that it concerns,
+// taken in ascending order, so the answer is the same on both. A Plan never changes and is safe for
+// concurrent use. Its methods panic on a rank outside the job.
+type Plan struct {
+	ranks   []Facts
+	demoted map[[2]int]string // the cause, by ascending pair of ranks
+}
+
+// A Pair is the plan for rank a and rank b. Only the NICs depend on which is named first.
+type Pair struct {
+	Transport Transport
+	Link      Link
+
+	// Atomics reports whether each rank's native atomics work on the other's memory.
+	Atomics bool
+	// Local reports whether an NVL pair can pass memory within their machine, and Fabric whether it
+	// can use fabric handles. At least one holds.
+	Local, Fabric bool
+	// Demoted reports whether the pair was planned as NVL and then given to [Plan.Demote].
+	Demoted bool
+
+	// NIC is a's port and PeerNIC is b's, for an RDMA pair whose facts list their ports.
+	NIC, PeerNIC *Port
+}
+
+// NewPlan plans a job from the facts of its ranks, in rank order. The plan keeps the slice, which
+// must not change afterwards. Time is linear in the number of ranks.
+func NewPlan(ranks []Facts) (*Plan, error) {
+	if len(ranks) == 0 {
+		return nil, errors.New("the job has no rank")
+	}
+	p := &Plan{ranks: ranks}
+	for rank := range ranks {
+		if err := ranks[rank].validate(rank, len(ranks)); err != nil {
+			return nil, fmt.Errorf("%s: %w", p.who(rank), err)
+		}
+	}
+	return p, nil
+}
+
+// Size returns the number of ranks.
+func (p *Plan) Size() int { return len(p.ranks) }
+
+// Facts returns the facts of all ranks. The caller must not change them.
+func (p *Plan) Facts() []Facts { return p.ranks }
+
+// Pair returns the plan for two ranks. It allocates nothing.
+func (p *Plan) Pair(a, b int) Pair { return p.decide(a, b, nil) }
+
+// Reason says in words why two ranks use their transport, and why no better one. It is empty for a
+// rank and itself.
+func (p *Plan) Reason(a, b int) string {
+	var why reasons
+	p.decide(a, b, &why)
+	return textfile.Printable(strings.Join(why, "; "))
+}
+
+// NVLRanks returns a rank and the ranks that it maps, in ascending order. A rank's place in the list
+// is its NVL local rank. The relation need not be transitive: neighbours' lists can differ.
+func (p *Plan) NVLRanks(rank int) []int {
+	var ranks []int
+	for peer := range p.ranks {
+		if _, ok := p.ends(rank, peer, nil).mapped(); ok || peer == rank {
+			ranks = append(ranks, peer)
+		}
+	}
+	return ranks
+}
+
+// NativeAtomics reports whether every rank reaches this rank's memory with native atomics. Only then
+// may GPUs carry out atomics on it, because a GPU's atomics and a NIC's do not exclude each other.
+func (p *Plan) NativeAtomics(rank int) bool {
+	for peer := range p.ranks {
+		if !p.Pair(rank, peer).Atomics {
+			return false
+		}
+	}
+	return true
+}
+
+// Check returns an error if the rank has a peer that it cannot reach at all, as when the transport
+// that it insists on is not available. Both ends of such a pair get an error.
+func (p *Plan) Check(rank int) error {
+	for peer := range p.ranks {
+		if p.Pair(rank, peer).Transport == None {
+			return fmt.Errorf("%s cannot reach %s: %s", p.who(rank), p.who(peer), p.Reason(rank, peer))
+		}
+	}
+	return nil
+}
+
+// A Demotion reports that two ranks could not map each other although the facts said they could.
+type Demotion struct {
+	A, B  int
+	Cause string
+}
+
+// Demote returns a plan in which the given pairs do without mapped memory, on both ends. The result
+// does not depend on the order of the demotions, nor on which end reported one.
+func (p *Plan) Demote(demotions ...Demotion) *Plan {
+	demoted := make(map[[2]int]string, len(p.demoted)+len(demotions))
+	maps.Copy(demoted, p.demoted)
+	for _, d := range demotions {
+		pair := [2]int{min(d.A, d.B), max(d.A, d.B)}
+		if cause, ok := demoted[pair]; !ok || d.Cause < cause {
+			demoted[pair] = d.Cause
+		}
+	}
+	return &Plan{ranks: p.ranks, demoted: demoted}
+}
+
+func (p *Plan) decide(a, b int, why *reasons) Pair {
+	e := p.ends(a, b, why)
+	if a == b {
+		return Pair{Transport: Self, Link: LinkLocal, Atomics: true}
+	}
+	pair, ok := e.mapped()
+	if ok {
+		return pair
+	}
+	demoted := pair.Demoted
+	pair = e.networked()
+	pair.Demoted = demoted
+	if a > b {
+		pair.NIC, pair.PeerNIC = pair.PeerNIC, pair.NIC
+	}
+	return pair
+}
+
+// who names a rank and its host.
+func (p *Plan) who(rank int) string {
+	if host := p.ranks[rank].hostLabel(); host != "" {
+		return fmt.Sprintf("rank %d (%s)", rank, textfile.Printable(host))
+	}
+	return fmt.Sprintf("rank %d", rank)
+}
+
+func (f *Facts) hostLabel() string {
+	if f.HostName != "" {
+		return f.HostName
+	}
+	return f.Host
+}
+
+// An end is one rank of a pair.
+type end struct {
+	*Facts
+	rank int
+}
+
+// ends is a pair under decision, lower rank first.
+//
+// One set of rules both decides and explains, so that a reason cannot drift from its decision. The
+// rules note their findings in why, which is nil when nobody asked.
+type ends struct {
+	lo, hi  end
+	demoted map[[2]int]string
+	why     *reasons
+}
+
+func (p *Plan) ends(a, b int, why *reasons) *ends {
+	lo, hi := min(a, b), max(a, b)
+	return &ends{end{&p.ranks[lo], lo}, end{&p.ranks[hi], hi}, p.demoted, why}
+}
+
+// both returns the pair as each of its ends sees it: itself, then the other.
+func (e *ends) both() [2][2]end { return [2][2]end{{e.lo, e.hi}, {e.hi, e.lo}} }
+
+type reasons []string
+
+// note adds a finding, once. It takes a function so that an unexplained decision formats nothing.
+func (e *ends) note(finding func() string) {
+	if e.why == nil {
+		return
+	}
+	if text := finding(); !slices.Contains(*e.why, text) {
+		*e.why = append(*e.why, text)
+	}
+}
+
+func (e *ends) say(finding string) { e.note(func() string { return finding }) }
+
+// blame notes a finding about one end.
+func (e *ends) blame(who end, finding string) {
+	e.note(func() string { return fmt.Sprintf("rank %d %s", who.rank, finding) })
+}
+
+// aside returns a detail in brackets, to follow a finding, or "" if there is none.
+func aside(detail string) string {
+	if detail == "" {
+		return ""
+	}
+	return " (" + textfile.Printable(detail) + ")"
+}

@@ -1,0 +1,134 @@
+package topology
+
+import (
+	"cmp"
+	"fmt"
+)
+
+// networked chooses the best network transport that both ends have and allow.
+func (e *ends) networked() Pair {
+	for _, t := range [...]Transport{IBGDA, Verbs} {
+		if !e.networkAllowed(t) || !e.haveRDMA(t) {
+			continue
+		}
+		if pair, ok := e.overRDMA(t); ok {
+			return pair
+		}
+	}
+	if !e.networkAllowed(TCP) {
+		return Pair{Transport: None}
+	}
+	return Pair{Transport: TCP, Link: LinkIP}
+}
+
+func (e *ends) networkAllowed(t Transport) bool {
+	for _, me := range [...]end{e.lo, e.hi} {
+		if e.insistsOnOther(me, t) {
+			return false
+		}
+		if !me.allowsNetwork(t) {
+			e.note(func() string { return fmt.Sprintf("rank %d allows only the networks %v", me.rank, me.Networks) })
+			return false
+		}
+	}
+	return true
+}
+
+func (e *ends) haveRDMA(t Transport) bool {
+	if e.lo.RDMA == "" && e.hi.RDMA == "" && e.lo.NoRDMA == e.hi.NoRDMA {
+		e.note(func() string { return "neither rank has RDMA" + aside(e.lo.NoRDMA) })
+		return false
+	}
+	for _, me := range [...]end{e.lo, e.hi} {
+		if me.RDMA == "" {
+			e.note(func() string { return fmt.Sprintf("rank %d has no RDMA%s", me.rank, aside(me.NoRDMA)) })
+			return false
+		}
+	}
+	for _, me := range [...]end{e.lo, e.hi} {
+		if t == IBGDA && me.RDMA != IBGDA {
+			e.blame(me, "has verbs but no IBGDA")
+			return false
+		}
+	}
+	return true
+}
+
+// anyPort stands in for the ports of a rank whose facts list none.
+var anyPort = []Port{{}}
+
+func (f *Facts) ports() []Port {
+	if len(f.NICs) == 0 {
+		return anyPort
+	}
+	return f.NICs
+}
+
+// overRDMA picks two ports that reach each other: the ranks' own if they do, and otherwise the two
+// that are nearest to their GPUs and earliest in their lists.
+func (e *ends) overRDMA(t Transport) (Pair, bool) {
+	var lo, hi *Port
+	best := 0
+	los, his := e.lo.ports(), e.hi.ports()
+search:
+	for i := range los {
+		for j := range his {
+			a, b := &los[i], &his[j]
+			if t == IBGDA && (a.VerbsOnly || b.VerbsOnly) || !reach(a, b) {
+				continue
+			}
+			if cost := detour(los, i) + detour(his, j); lo == nil || cost < best {
+				lo, hi, best = a, b, cost
+			}
+			if best == 0 {
+				break search
+			}
+		}
+	}
+	if lo == nil {
+		if t == IBGDA {
+			e.say("no two NICs fit for IBGDA share a network")
+		} else {
+			e.say("no two RDMA NICs share a network")
+		}
+		return Pair{}, false
+	}
+
+	pair := Pair{Transport: t, Link: cmp.Or(lo.Link, hi.Link, LinkInfiniBand)}
+	if lo.Name == "" || hi.Name == "" {
+		e.note(func() string { return fmt.Sprintf("both ranks have %s", t) })
+		return pair, true
+	}
+	pair.NIC, pair.PeerNIC = lo, hi
+	if best > 0 {
+		e.note(func() string { return fmt.Sprintf("their own NICs (%s and %s) cannot serve the pair", los[0], his[0]) })
+	}
+	e.note(func() string {
+		return fmt.Sprintf("%s between rank %d's %s and rank %d's %s", t, e.lo.rank, lo, e.hi.rank, hi)
+	})
+	return pair, true
+}
+
+// detour is the cost of using a rank's port i in place of its own, which is first. Leaving the own
+// port costs more than any distance, because that port's load was balanced over the machine.
+func detour(ports []Port, i int) int {
+	if i == 0 {
+		return 0
+	}
+	const (
+		perStep = 2 * maxNICs // outweighs the places in both lists
+		leaving = 16 * perStep
+	)
+	return leaving + ports[i].Path.distance()*perStep + i
+}
+
+// reach reports whether two ports can talk to each other, as far as the facts tell.
+func reach(a, b *Port) bool {
+	if a.Name == "" || b.Name == "" {
+		return true
+	}
+	if (a.Link == LinkRoCE) != (b.Link == LinkRoCE) {
+		return false
+	}
+	return a.Subnet == b.Subnet || a.Subnet == "" || b.Subnet == "" || a.Routed && b.Routed
+}

@@ -1,0 +1,45 @@
+package topology
+
+import (
+	"errors"
+	"io"
+	"strings"
+
+	"github.com/multipeer/multipeer/internal/textfile"
+)
+
+// ReadMachine reads a machine from the output of nvidia-smi topo -m or from NCCL's topology XML,
+// with any other text around it, and chooses its NICs as ranks with these settings would.
+//
+// It refuses input over 16 MiB, XML nested over 64 deep, and more than 256 GPUs or NICs.
+func ReadMachine(r io.Reader, settings Settings) (*Machine, error) {
+	settings, err := settings.WithEnv()
+	if err != nil {
+		return nil, err
+	}
+	text, err := textfile.Read(r)
+	if err != nil {
+		return nil, err
+	}
+	m, err := parseMachine(text)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := m.chooseNICs(settings); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+func parseMachine(text string) (*Machine, error) {
+	m, err := parseMatrix(text)
+	switch root := findXMLRoot(text); {
+	case root >= 0 && m == nil:
+		return parseXML(text, root)
+	case root >= 0:
+		m.warnf("the input also holds NCCL XML, which is ignored")
+	case errors.Is(err, errNoMatrix) && strings.Contains(text, "<graphs"):
+		err = errors.New("this is an NCCL graph file; want a topology, as NCCL_TOPO_DUMP_FILE saves it")
+	}
+	return m, err
+}
