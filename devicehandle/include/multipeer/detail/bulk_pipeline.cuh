@@ -1,0 +1,155 @@
+// Carries out a route with the bulk copy engine: one thread moves it through stages in shared
+// memory that the caller has lent.
+#pragma once
+
+#include <multipeer/detail/route.cuh>
+
+namespace multipeer::detail {
+
+#if MULTIPEER_BULK_COPY
+
+#ifndef TUNE_STAGES
+#define TUNE_STAGES 6
+#endif
+#ifndef TUNE_STORING
+#define TUNE_STORING 2
+#endif
+
+class BulkPipeline {
+ public:
+  // Whether the engine can copy between buffers with these addresses, and is worth starting.
+  // Threads are quicker for what they can load in two rounds.
+  template <class Group, class... Pointers>
+  MULTIPEER_FN static bool suits(const Group& group, size_t bytes, Pointers... buffers) {
+    return bytes > group.size() * size_t{128} && bytes >= 4096 &&
+           group.scratch_bytes() >= 8 * 1024 && bulk_stages_in(group.scratch()) &&
+           ((buffers == nullptr || (address(buffers) % 16 == 0 && bulk_reaches(buffers))) && ...);
+  }
+
+  // By the leader, after a barrier. The others' earlier accesses are ordered before the engine's.
+  template <class Group, class Route>
+  MULTIPEER_FN static bool run(const Group& group, Route& route) {
+    BulkPipeline pipeline(group.scratch(), group.scratch_bytes());
+    for (uint64_t& latch : pipeline.book_->latches) latch_open(&latch);
+    const bool ok = pipeline.pump(route);
+    // Loads of a failed transfer must land before the memory goes back to the caller.
+    while (pipeline.stored_ != pipeline.loaded_) pipeline.await_load(pipeline.stored_++);
+    for (uint64_t& latch : pipeline.book_->latches) latch_close(&latch);
+    return ok;
+  }
+
+ private:
+  static constexpr uint32_t kStages = TUNE_STAGES;
+  static constexpr uint32_t kStoring =
+      TUNE_STORING;  // stages being stored; the rest are being loaded
+
+  struct Job {
+    const char* src;
+    char *dst, *also;
+    uint32_t bytes;
+    Marks marks;
+  };
+
+  struct alignas(kAlign) Book {
+    uint64_t latches[kStages];
+    Job jobs[kStages];
+  };
+
+  MULTIPEER_FN BulkPipeline(char* scratch, uint32_t bytes)
+      : book_(reinterpret_cast<Book*>(scratch + -address(scratch) % kAlign)),
+        stage_bytes_(least<uint32_t>(
+            32 * 1024, (bytes - kAlign - sizeof(Book)) / (kStages * kAlign) * kAlign)) {}
+
+  MULTIPEER_FN char* stage(uint32_t step) const {
+    return reinterpret_cast<char*>(book_ + 1) + step % kStages * stage_bytes_;
+  }
+  MULTIPEER_FN Job& job(uint32_t step) const { return book_->jobs[step % kStages]; }
+  MULTIPEER_FN void await_load(uint32_t step) const {
+    bulk_await_load(&book_->latches[step % kStages], step / kStages);
+  }
+
+  // A step needs its data before the load and its room only before the store; it frees its source
+  // when the load lands. So little of a ring is tied up in the pipeline. As with threads, it waits
+  // only with every earlier step done and reported.
+  template <class Route>
+  MULTIPEER_FN bool pump(Route& route) {
+    uint32_t out_mark = route.out.mark();  // after the steps being stored
+    uint32_t settled = 0;                  // steps known to be written
+    for (;;) {
+      while (!route.finished() && loaded_ - stored_ < kStages - kStoring) {
+        const Step step = route.peek(stage_bytes_);
+        if (!route.in.ready(step.marks.in)) break;
+        start_load(step);
+        route.take(step);
+      }
+
+      const bool idle = loaded_ == stored_;
+      if (idle || !route.out.ready(job(stored_).marks.out)) {
+        bulk_await_stores<0>();
+        settled = stored_;
+        route.out.passed(out_mark, true);
+        if (idle && route.finished()) return true;
+        if (idle ? !route.in.await(route.peek(stage_bytes_).marks.in)
+                 : !route.out.await(job(stored_).marks.out)) {
+          return false;
+        }
+        continue;
+      }
+
+      const Marks marks = start_store();
+      out_mark = marks.out;
+      route.in.passed(marks.in, false);
+      if (stored_ - settled > kStoring) route.out.passed(job(settled++).marks.out, false);
+    }
+  }
+
+  MULTIPEER_FN void start_load(const Step& step) {
+    const Piece& p = step.piece;
+    const uint32_t bytes = static_cast<uint32_t>(p.bytes);
+    job(loaded_) = {p.src, p.dst, p.also, bytes, step.marks};
+    bulk_fence();  // after the barrier or acquire that handed over the source
+    bulk_load(stage(loaded_), p.src, bytes / 16 * 16, &book_->latches[loaded_ % kStages]);
+    ++loaded_;
+  }
+
+  MULTIPEER_FN Marks start_store() {
+    const Job j = job(stored_);
+    const uint32_t whole = j.bytes / 16 * 16;
+    await_load(stored_);
+    bulk_fence();  // after the acquire that handed over the destination
+    bulk_store(j.dst, stage(stored_), whole);
+    if (j.also) bulk_store(j.also, stage(stored_), whole);
+    for (uint32_t i = whole; i < j.bytes; ++i) {
+      j.dst[i] = j.src[i];
+      if (j.also) j.also[i] = j.src[i];
+    }
+    bulk_await_stores<kStoring>();
+    ++stored_;
+    return j.marks;
+  }
+
+  Book* book_;
+  uint32_t stage_bytes_;
+  uint32_t loaded_ = 0, stored_ = 0;
+};
+
+#endif
+
+// Runs a route on the engine if the group and the buffers allow it. Then it returns true, after a
+// barrier, with the outcome in `ok`.
+template <class Group, class Route, class... Pointers>
+MULTIPEER_FN bool try_bulk([[maybe_unused]] const Group& group, [[maybe_unused]] Route& route,
+                           [[maybe_unused]] bool& ok, [[maybe_unused]] size_t bytes,
+                           [[maybe_unused]] Pointers... buffers) {
+#if MULTIPEER_BULK_COPY
+  if constexpr (Group::kHasScratch) {
+    if (BulkPipeline::suits(group, bytes, buffers...)) {
+      ok = group.all(!group.is_leader() || BulkPipeline::run(group, route));
+      return true;
+    }
+  }
+#endif
+  return false;
+}
+
+}  // namespace multipeer::detail

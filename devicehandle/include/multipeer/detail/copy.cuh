@@ -1,0 +1,125 @@
+// Copies by threads: 16-byte stores whatever the alignment of source and destination.
+#pragma once
+
+#include <multipeer/detail/primitives.cuh>
+#include <multipeer/functor.cuh>
+
+namespace multipeer::detail {
+
+// A contiguous part of a transfer.
+struct Piece {
+  const char* src;
+  char* dst;
+  char* also;  // a second destination, or null
+  size_t bytes;
+  size_t at;  // bytes of the message before it
+};
+
+// The threads that share a copy.
+struct Crew {
+  unsigned rank, size;
+};
+
+// Up to eight bytes at any address, as the low bytes of a word.
+MULTIPEER_COLD uint64_t load_bytes(const char* p, uint32_t bytes) {
+  uint64_t word = 0;
+  MULTIPEER_UNROLL
+  for (uint32_t i = 0; i < 8; ++i) {
+    if (i < bytes) word |= uint64_t{static_cast<uint8_t>(p[i])} << 8 * i;
+  }
+  return word;
+}
+
+MULTIPEER_COLD void store_bytes(char* p, uint64_t word, uint32_t bytes) {
+  for (uint32_t i = 0; i < bytes; ++i) p[i] = static_cast<char>(word >> 8 * i);
+}
+
+MULTIPEER_FN uint64_t load_word(const char* p, uint32_t bytes) {
+  return bytes == 8 && address(p) % 8 == 0 ? load<uint64_t>(p) : load_bytes(p, bytes);
+}
+
+MULTIPEER_FN void store_word(char* p, uint64_t word, uint32_t bytes) {
+  if (bytes == 8 && address(p) % 8 == 0) return store(p, word);
+  store_bytes(p, word, bytes);
+}
+
+MULTIPEER_FN void store_anywhere(char* p, Vector v) {
+  if (address(p) % 16 == 0) return store(p, v);
+  store_word(p, v.low, 8);
+  store_word(p + 8, v.high, 8);
+}
+
+// The 16 bytes at `p`, from the two aligned vectors that they straddle.
+MULTIPEER_FN Vector load_straddling(const char* p) {
+  uint32_t skew = address(p) % 16, bits = skew % 8 * 8;
+  Vector a = load<Vector>(p - skew), b = load<Vector>(p - skew + 16);
+  uint64_t w0 = skew < 8 ? a.low : a.high;
+  uint64_t w1 = skew < 8 ? a.high : b.low;
+  uint64_t w2 = skew < 8 ? b.low : b.high;
+  // Two shifts, because one of 64 bits is undefined.
+  return {w0 >> bits | w1 << 1 << (63 - bits), w1 >> bits | w2 << 1 << (63 - bits)};
+}
+
+// Copies bytes [begin, end) of a piece, where its destination is aligned. Each thread has kDepth
+// loads in flight before its first store.
+template <int kDepth, bool kStraddles, class F>
+MULTIPEER_FN void copy_vectors(Crew crew, const Piece& p, size_t begin, size_t end, const F& f) {
+  const uint32_t stride = crew.size * 16;
+  MULTIPEER_NO_UNROLL
+  for (size_t at = begin + crew.rank * 16; at < end; at += kDepth * stride) {
+    const uint32_t left = static_cast<uint32_t>(least<size_t>(end - at, kDepth * stride));
+    Vector v[kDepth] = {};
+    MULTIPEER_UNROLL
+    for (uint32_t k = 0; k < kDepth; ++k) {
+      if (k * stride >= left) continue;
+      const char* src = p.src + at + k * stride;
+      v[k] = kStraddles ? load_straddling(src) : load<Vector>(src);
+    }
+    // Before any store, which might alias what the functor loads and so hold those loads back.
+    MULTIPEER_UNROLL
+    for (uint32_t k = 0; k < kDepth; ++k) {
+      if (k * stride < left) v[k] = apply(f, v[k], p.at + at + k * stride);
+    }
+    MULTIPEER_UNROLL
+    for (uint32_t k = 0; k < kDepth; ++k) {
+      if (k * stride >= left) continue;
+      store(p.dst + at + k * stride, v[k]);
+      if (p.also) store_anywhere(p.also + at + k * stride, v[k]);
+    }
+  }
+}
+
+#ifndef TUNE_DEPTH
+#define TUNE_DEPTH 4
+#endif
+
+// Copies a piece. It reads and writes nothing outside it, and has no barrier.
+template <class F>
+MULTIPEER_FN void copy(Crew crew, const Piece& p, const F& f) {
+  // The body starts where the destination is aligned. With a skewed source it leaves room at both
+  // ends for the overhang of the aligned loads.
+  size_t head = -address(p.dst) % 16;
+  const size_t skew = address(p.src + head) % 16;
+  if (head < skew) head += 16;
+  const size_t edges = head + -skew % 16;
+  const size_t body = p.bytes < edges ? 0 : (p.bytes - edges) / 16 * 16;
+
+  if (skew == 0) {
+    copy_vectors<TUNE_DEPTH, false>(crew, p, head, head + body, f);
+  } else {
+    copy_vectors<2, true>(crew, p, head, head + body, f);
+  }
+
+  // The last threads take the edges, as they have least of the body.
+  using T = typename F::Element;
+  const uint32_t rest = static_cast<uint32_t>(p.bytes - body);
+  MULTIPEER_NO_UNROLL
+  for (uint32_t i = (crew.size - 1 - crew.rank) * sizeof(T); i < rest; i += crew.size * sizeof(T)) {
+    const size_t at = i < head ? i : i + body;
+    const T element = apply(f, load<T>(p.src + at), p.at + at);
+    store(p.dst + at, element);
+    if (p.also) store(p.also + at, element);
+  }
+}
+
+}  // namespace multipeer::detail

@@ -1,0 +1,167 @@
+// The memory behind a handle. The Go package internal/layout mirrors what the host fills in.
+//
+// For each mapped peer a rank has an inbox, which only that peer writes, and private state. So
+// every poll reads local memory, and all that crosses the link is stores.
+#pragma once
+
+#include <multipeer/detail/platform.cuh>
+
+namespace multipeer {
+
+// The transport planned for a peer.
+enum class Type : uint8_t { none, self, nvl, ibgda, verbs, tcp };
+
+namespace detail {
+
+constexpr uint16_t kVersion = 1;
+constexpr uint32_t kAlign = 128;
+constexpr uint32_t kTrialBytes = 128;
+constexpr uint32_t kLines = 4096;  // in a packet ring
+
+enum class Wait : uint32_t {
+  packet_room,
+  packet,
+  staging_room,
+  staging_data,
+  signal,
+  signal_lock,
+  barrier,
+};
+
+// Pinned host memory: the host's abort word, and the record of the rank's first failed wait.
+struct HostPage {
+  uint32_t abort;
+  alignas(64) uint32_t code;
+  Wait wait;
+  int32_t peer;
+  uint32_t index;
+  uint64_t want;
+  uint64_t seen;
+};
+
+struct RankState {
+  HostPage* host_page;
+  uint32_t failed;  // the Code of the first failed wait; never cleared
+};
+
+struct alignas(16) PeerEntry {
+  char* inbox;   // null when the peer is not connected
+  char* outbox;  // the peer's inbox for this rank
+  char* state;
+  int32_t nvl_rank;
+  Type type;
+  bool native_atomics;
+};
+
+// One channel of an inbox. Its staging ring follows it.
+struct alignas(kAlign) Mailbox {
+  alignas(32) uint32_t staged;       // bytes that the peer has put in this staging ring
+  alignas(32) uint32_t unstaged;     // bytes that it has taken from its own
+  alignas(32) uint32_t lines_taken;  // lines that it has taken from its own packet ring
+  alignas(kAlign) Vector lines[kLines];
+};
+
+// Where one end stands in a packet ring. Counters wrap.
+struct alignas(16) PacketCursor {
+  uint32_t line;
+  uint32_t credit;  // the receiver's line, as last read (sender) or told (receiver)
+  uint32_t sequence;
+  uint32_t unfenced;  // sender: a one-sided call has used the channel since the last message
+};
+
+// Where one end stands in a staging ring. Counters wrap.
+struct alignas(16) StagingCursor {
+  uint32_t mark;    // bytes passed
+  uint32_t offset;  // the same place within the ring, whose size need not divide 2^32
+  uint32_t told;    // the mark as last told to the other end
+  uint32_t known;   // the other end's mark as last read
+};
+
+struct alignas(64) Cursor {
+  PacketCursor packets;
+  StagingCursor staging;
+};
+
+struct ChannelState {
+  Cursor send, recv;
+};
+
+struct SignalState {
+  uint64_t consumed;  // of the peer's signal, by consuming waits
+  uint64_t raised;    // this rank's signal at the peer, kept where atomics do not reach it
+};
+
+// Sizes a pair's memory, and finds its parts.
+//
+//   inbox: trial bytes | signals | barrier flags | (Mailbox, staging ring) for each channel
+//   state: signal lock | SignalState | barrier epochs | ChannelState for each channel
+struct Shape {
+  uint32_t channels, signals, barriers, staging_bytes;
+
+  MULTIPEER_FN uint64_t* signal(char* inbox, uint32_t slot) const {
+    return reinterpret_cast<uint64_t*>(inbox + kTrialBytes) + slot;
+  }
+  MULTIPEER_FN uint32_t* barrier_flag(char* inbox, uint32_t id) const {
+    return reinterpret_cast<uint32_t*>(signal(inbox, signals)) + id;
+  }
+  MULTIPEER_FN size_t mailbox_offset(uint32_t channel) const {
+    return round_up(kTrialBytes + 8 * signals + 4 * barriers, kAlign) +
+           channel * (sizeof(Mailbox) + staging_bytes);
+  }
+  MULTIPEER_FN Mailbox* mailbox(char* inbox, uint32_t channel) const {
+    return reinterpret_cast<Mailbox*>(inbox + mailbox_offset(channel));
+  }
+
+  MULTIPEER_FN uint32_t* signal_lock(char* state) const {
+    return reinterpret_cast<uint32_t*>(state);
+  }
+  MULTIPEER_FN SignalState* signal_state(char* state, uint32_t slot) const {
+    return reinterpret_cast<SignalState*>(state + kAlign) + slot;
+  }
+  MULTIPEER_FN uint32_t* barrier_epoch(char* state, uint32_t id) const {
+    return reinterpret_cast<uint32_t*>(signal_state(state, signals)) + id;
+  }
+  MULTIPEER_FN size_t channel_state_offset(uint32_t channel) const {
+    return round_up(kAlign + 16 * signals + 4 * barriers, kAlign) + channel * sizeof(ChannelState);
+  }
+  MULTIPEER_FN ChannelState* channel_state(char* state, uint32_t channel) const {
+    return reinterpret_cast<ChannelState*>(state + channel_state_offset(channel));
+  }
+
+  // An end of a staging ring tells the other of its progress once it is this far ahead.
+  MULTIPEER_FN uint32_t staging_lag() const { return staging_bytes / 8; }
+};
+
+struct HandleData {
+  uint16_t version, channels, signals, barriers;
+  int32_t rank, size;
+  uint16_t nvl_rank, nvl_size;
+  uint32_t staging_bytes;
+  uint64_t timeout_ns;
+  const PeerEntry* peers;
+  const int32_t* nvl_ranks;
+  RankState* state;
+  uint64_t reserved;
+};
+
+struct WindowData {
+  char* local;
+  uint64_t bytes;
+  char* const* bases;  // by global rank; every base is a multiple of 16
+  const RankState* owner;
+};
+
+// Lets the library, and no one else, make its public types and look inside them.
+struct Access {
+  template <class T, class... Args>
+  MULTIPEER_FN static T make(const Args&... args) {
+    return T(args...);
+  }
+  template <class T>
+  MULTIPEER_FN static const auto& data(const T& object) {
+    return object.data_;
+  }
+};
+
+}  // namespace detail
+}  // namespace multipeer

@@ -1,0 +1,59 @@
+// What differs between compilers. NVRTC has no standard library, so the device library uses none.
+#pragma once
+
+#if defined(__CUDACC__) || defined(__CUDACC_RTC__)
+#define MULTIPEER_CUDA 1
+#define MULTIPEER_FN __device__ __forceinline__
+#define MULTIPEER_COLD inline __device__ __noinline__
+#define MULTIPEER_UNROLL _Pragma("unroll")
+#define MULTIPEER_NO_UNROLL _Pragma("unroll 1")
+#else
+#include <multipeer/host/runtime.h>
+#include <string.h>
+#define MULTIPEER_CUDA 0
+#define MULTIPEER_FN inline
+#define MULTIPEER_COLD inline __attribute__((cold))
+#define MULTIPEER_UNROLL
+#define MULTIPEER_NO_UNROLL
+#endif
+
+namespace multipeer {
+
+// The types that <stdint.h> gives these names on 64-bit Linux.
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = long;
+using uint64_t = unsigned long;
+using size_t = decltype(sizeof(0));
+
+namespace detail {
+
+template <class T>
+MULTIPEER_FN constexpr T least(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+MULTIPEER_FN constexpr T round_up(T value, T unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
+MULTIPEER_FN uint64_t address(const void* p) { return reinterpret_cast<uint64_t>(p); }
+
+// Whether a counter that may wrap has got to `mark`. They must be less than half its range apart.
+MULTIPEER_FN bool reached(uint32_t counter, uint32_t mark) {
+  return static_cast<int32_t>(counter - mark) >= 0;
+}
+MULTIPEER_FN bool reached(uint64_t counter, uint64_t mark) {
+  return static_cast<int64_t>(counter - mark) >= 0;
+}
+
+// The widest load or store of one thread.
+struct alignas(16) Vector {
+  uint64_t low, high;
+};
+
+}  // namespace detail
+}  // namespace multipeer

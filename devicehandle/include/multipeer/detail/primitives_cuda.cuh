@@ -1,0 +1,202 @@
+// The primitives on a GPU. Whatever a peer reads or writes is ordered at system scope, so ranks on
+// one GPU run the same instructions as ranks on two.
+#pragma once
+
+#include <multipeer/detail/platform.cuh>
+
+namespace multipeer::detail {
+
+// ---- Plain accesses, aligned to their type, to memory that may hold objects of another type.
+
+template <class T>
+MULTIPEER_FN T load(const void* p) {
+  T value;
+  memcpy(&value, __builtin_assume_aligned(p, alignof(T)), sizeof(T));
+  return value;
+}
+
+template <class T>
+MULTIPEER_FN void store(void* p, T value) {
+  *static_cast<T*>(p) = value;
+}
+
+template <>
+MULTIPEER_FN Vector load<Vector>(const void* p) {
+  ulonglong2 v = *static_cast<const ulonglong2*>(p);
+  return {v.x, v.y};
+}
+
+template <>
+MULTIPEER_FN void store<Vector>(void* p, Vector value) {
+  *static_cast<ulonglong2*>(p) = {value.low, value.high};
+}
+
+// ---- Atomic accesses to global memory.
+
+#define MULTIPEER_LOAD(name, type, op, reg)                             \
+  MULTIPEER_FN type name(const type* p) {                               \
+    type value;                                                         \
+    asm volatile(op " %0, [%1];" : "=" reg(value) : "l"(p) : "memory"); \
+    return value;                                                       \
+  }
+#define MULTIPEER_STORE(name, type, op, reg)                       \
+  MULTIPEER_FN void name(type* p, type value) {                    \
+    asm volatile(op " [%0], %1;" ::"l"(p), reg(value) : "memory"); \
+  }
+
+MULTIPEER_LOAD(load_relaxed, uint32_t, "ld.relaxed.sys.global.u32", "r")
+MULTIPEER_LOAD(load_acquire, uint32_t, "ld.acquire.sys.global.u32", "r")
+MULTIPEER_LOAD(load_acquire, uint64_t, "ld.acquire.sys.global.u64", "l")
+MULTIPEER_STORE(store_relaxed, uint64_t, "st.relaxed.sys.global.u64", "l")
+MULTIPEER_STORE(store_release, uint32_t, "st.release.sys.global.u32", "r")
+MULTIPEER_STORE(store_release, uint64_t, "st.release.sys.global.u64", "l")
+MULTIPEER_STORE(add_release, uint64_t, "red.release.sys.global.add.u64", "l")
+
+// A release store for a thread that has called fence() since the accesses to be released.
+MULTIPEER_STORE(store_after_fence, uint32_t, "st.relaxed.sys.global.u32", "r")
+
+// For words that only this rank's kernels use. The load may be served by the L1 cache: it sees
+// every store of its own block, and any other that happens before it.
+MULTIPEER_LOAD(load_nearby, uint32_t, "ld.relaxed.cta.global.u32", "r")
+MULTIPEER_STORE(store_local, uint32_t, "st.relaxed.gpu.global.u32", "r")
+MULTIPEER_STORE(unlock, uint32_t, "st.release.gpu.global.u32", "r")
+
+#undef MULTIPEER_LOAD
+#undef MULTIPEER_STORE
+
+// Sets a word of this rank from 0 to `value`, with acquire order. False if it was not 0.
+MULTIPEER_FN bool claim(uint32_t* p, uint32_t value) {
+  uint32_t old;
+  asm volatile("atom.acquire.gpu.global.cas.b32 %0, [%1], 0, %2;"
+               : "=r"(old)
+               : "l"(p), "r"(value)
+               : "memory");
+  return old == 0;
+}
+
+// Two relaxed accesses in one instruction. Each half is atomic; the pair is not.
+MULTIPEER_FN Vector load_halves(const Vector* p) {
+  Vector v;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(v.low), "=l"(v.high)
+               : "l"(p)
+               : "memory");
+  return v;
+}
+
+MULTIPEER_FN void store_halves(Vector* p, Vector v) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(p), "l"(v.low), "l"(v.high)
+               : "memory");
+}
+
+MULTIPEER_FN void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// ---- Barriers. Each orders memory among its threads and returns whether all voted true.
+
+MULTIPEER_FN bool warp_barrier(unsigned lanes, bool vote) {
+  unsigned mask = 0xffffffffu >> (32 - lanes);
+  __syncwarp(mask);  // a vote alone does not order memory
+  return __all_sync(mask, vote);
+}
+
+// `threads` is rounded up to whole warps, as the hardware counts them.
+MULTIPEER_FN bool named_barrier(unsigned id, unsigned threads, bool vote) {
+  uint32_t all;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.and.pred p, %1, %2, p; "
+      "selp.u32 %0, 1, 0, p; }"
+      : "=r"(all)
+      : "r"(id), "r"(round_up(threads, 32u)), "r"(static_cast<uint32_t>(vote))
+      : "memory");
+  return all;
+}
+
+MULTIPEER_FN bool block_barrier(unsigned /*threads*/, bool vote) { return __syncthreads_and(vote); }
+
+// ---- Waiting.
+
+MULTIPEER_FN uint64_t now_ns() {
+  uint64_t ns;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
+  return ns;
+}
+
+// Called after each failed poll. True when the wait should look at its deadline and at the abort
+// word, which costs a trip to the host. That is one microsecond in every two milliseconds of the
+// SM's clock, not every so many polls, so that a long run of short waits sees an abort too.
+MULTIPEER_FN bool pause(uint32_t /*polls*/) {
+  uint32_t cycles;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(cycles));
+  return cycles % (1u << 22) < (1u << 11);
+}
+
+// ---- The bulk copy engine. One thread drives it; sizes and addresses are multiples of 16.
+
+#if __CUDA_ARCH__ >= 900
+#define MULTIPEER_BULK_COPY 1
+
+MULTIPEER_FN bool bulk_reaches(const void* p) { return __isGlobal(p); }
+MULTIPEER_FN bool bulk_stages_in(const void* p) { return __isShared(p); }
+
+MULTIPEER_FN uint32_t shared_address(const void* p) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(p));
+}
+
+// Orders this thread's ordinary accesses, and all that they are ordered after, before the engine's.
+// The other direction needs no fence: a bulk copy's completion implies one.
+MULTIPEER_FN void bulk_fence() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
+// A latch is a word of shared memory that tells when a load has landed.
+MULTIPEER_FN void latch_open(uint64_t* latch) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(latch)) : "memory");
+}
+
+MULTIPEER_FN void latch_close(uint64_t* latch) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(latch)) : "memory");
+}
+
+MULTIPEER_FN void bulk_load(void* stage, const void* src, uint32_t bytes, uint64_t* latch) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(latch)),
+      "r"(bytes)
+      : "memory");
+  if (bytes == 0) return;
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(stage)),
+      "l"(src), "r"(bytes), "r"(shared_address(latch))
+      : "memory");
+}
+
+// Waits for the latch's load number `use`, counted from 0. No peer is involved, so it ends.
+MULTIPEER_FN void bulk_await_load(uint64_t* latch, uint32_t use) {
+  uint32_t landed;
+  do {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; "
+        "selp.u32 %0, 1, 0, p; }"
+        : "=r"(landed)
+        : "r"(shared_address(latch)), "r"(use % 2)
+        : "memory");
+  } while (!landed);
+}
+
+MULTIPEER_FN void bulk_store(void* dst, const void* stage, uint32_t bytes) {
+  if (bytes == 0) return;
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(dst),
+               "r"(shared_address(stage)), "r"(bytes)
+               : "memory");
+}
+
+// Ends a batch of stores, and waits until all but the last kPending batches are written.
+template <int kPending>
+MULTIPEER_FN void bulk_await_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group %0;" ::"n"(kPending)
+               : "memory");
+}
+
+#else
+#define MULTIPEER_BULK_COPY 0
+#endif
+
+}  // namespace multipeer::detail

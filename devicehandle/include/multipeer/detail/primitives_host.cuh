@@ -1,0 +1,106 @@
+// The primitives on the CPU; primitives_cuda.cuh documents them. Ordering rests on release stores
+// and acquire loads alone, because ThreadSanitizer does not follow stand-alone fences.
+#pragma once
+
+#include <multipeer/detail/platform.cuh>
+
+namespace multipeer::detail {
+
+template <class T>
+inline T load(const void* p) {
+  T value;
+  __builtin_memcpy(&value, p, sizeof(T));
+  return value;
+}
+
+template <class T>
+inline void store(void* p, T value) {
+  __builtin_memcpy(p, &value, sizeof(T));
+}
+
+template <class T>
+inline T load_relaxed(const T* p) {
+  return __atomic_load_n(p, __ATOMIC_RELAXED);
+}
+
+template <class T>
+inline T load_acquire(const T* p) {
+  return __atomic_load_n(p, __ATOMIC_ACQUIRE);
+}
+
+template <class T>
+inline void store_relaxed(T* p, T value) {
+  __atomic_store_n(p, value, __ATOMIC_RELAXED);
+}
+
+template <class T>
+inline void store_release(T* p, T value) {
+  __atomic_store_n(p, value, __ATOMIC_RELEASE);
+}
+
+inline void add_release(uint64_t* p, uint64_t value) {
+  __atomic_fetch_add(p, value, __ATOMIC_RELEASE);
+}
+
+inline void store_after_fence(uint32_t* p, uint32_t value) { store_release(p, value); }
+inline uint32_t load_nearby(const uint32_t* p) { return load_relaxed(p); }
+inline void store_local(uint32_t* p, uint32_t value) { store_relaxed(p, value); }
+inline void unlock(uint32_t* p, uint32_t value) { store_release(p, value); }
+
+inline bool claim(uint32_t* p, uint32_t value) {
+  uint32_t zero = 0;
+  return __atomic_compare_exchange_n(p, &zero, value, false, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED);
+}
+
+inline Vector load_halves(const Vector* p) {
+  return {load_relaxed(&p->low), load_relaxed(&p->high)};
+}
+
+inline void store_halves(Vector* p, Vector v) {
+  store_relaxed(&p->low, v.low);
+  store_relaxed(&p->high, v.high);
+}
+
+inline void fence() {
+#ifndef __SANITIZE_THREAD__
+  __atomic_thread_fence(__ATOMIC_SEQ_CST);
+#endif
+}
+
+inline bool warp_barrier(unsigned /*lanes*/, bool vote) { return host::warp_barrier(vote); }
+
+inline bool named_barrier(unsigned id, unsigned threads, bool vote) {
+  return host::barrier(id, threads, vote);
+}
+
+inline bool block_barrier(unsigned threads, bool vote) { return host::barrier(0, threads, vote); }
+
+inline uint64_t now_ns() { return host::now_ns(); }
+
+inline bool pause(uint32_t polls) {
+  host::yield(polls);
+  return true;
+}
+
+// The CPU stands in for the bulk copy engine, so that its pipeline runs on every machine.
+#define MULTIPEER_BULK_COPY 1
+
+inline bool bulk_reaches(const void*) { return true; }
+inline bool bulk_stages_in(const void*) { return true; }
+inline void bulk_fence() {}
+inline void latch_open(uint64_t*) {}
+inline void latch_close(uint64_t*) {}
+inline void bulk_await_load(uint64_t*, uint32_t) {}
+
+inline void bulk_load(void* stage, const void* src, uint32_t bytes, uint64_t*) {
+  __builtin_memcpy(stage, src, bytes);
+}
+
+inline void bulk_store(void* dst, const void* stage, uint32_t bytes) {
+  __builtin_memcpy(dst, stage, bytes);
+}
+
+template <int kPending>
+inline void bulk_await_stores() {}
+
+}  // namespace multipeer::detail

@@ -1,0 +1,57 @@
+// Carries out a route with the group's threads, at one barrier a step.
+#pragma once
+
+#include <multipeer/detail/route.cuh>
+
+namespace multipeer::detail {
+
+// In groups of this size the first warp copies nothing, so that the leader's fences and polls
+// overlap the others' copying.
+constexpr unsigned kThreadsToSpareAWarp = 256;
+
+// Returns to all threads whether it succeeded, after a barrier that follows all their accesses.
+//
+// While a step is copied the leader reports the one before and looks whether the next is ready. It
+// waits only with every finished step reported, so overlap adds no way to deadlock.
+template <class Group, class Route, class F>
+MULTIPEER_FN bool run_with_threads(const Group& group, Route& route, const F& f) {
+  constexpr uint32_t kNoLimit = 1u << 31;
+  const unsigned spared = group.size() >= kThreadsToSpareAWarp ? 32 : 0;
+  const Crew crew{group.rank() - spared, group.size() - spared};
+
+  for (bool ready = false;;) {
+    const Marks done = route.marks();
+    if (!ready && group.is_leader()) {
+      route.out.passed(done.out, true);
+      route.in.passed(done.in, true);
+    }
+    if (route.finished()) return true;
+
+    const Step step = route.peek(kNoLimit);
+    if (!ready && !group.all(!group.is_leader() ||
+                             (route.in.await(step.marks.in) && route.out.await(step.marks.out)))) {
+      return false;
+    }
+    route.take(step);
+
+    ready = !route.finished();
+    if (group.is_leader()) {
+      route.out.passed(done.out, false);
+      route.in.passed(done.in, false);
+      if (ready) {
+        const Marks next = route.peek(kNoLimit).marks;
+        ready = route.in.ready(next.in) && route.out.ready(next.out);
+      }
+    }
+    if (group.rank() >= spared) {
+      if (F::kIsIdentity || Route::kFunctorSeesSends || step.receives) {
+        copy(crew, step.piece, f);
+      } else {
+        copy(crew, step.piece, Identity{});
+      }
+    }
+    ready = group.all(ready);
+  }
+}
+
+}  // namespace multipeer::detail

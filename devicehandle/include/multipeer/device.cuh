@@ -1,0 +1,12 @@
+// multipeer's device library: all that a kernel needs. nvcc and NVRTC build it for a GPU, and g++
+// builds it for the host device.
+#pragma once
+
+#include <multipeer/channel.cuh>
+#include <multipeer/functor.cuh>
+#include <multipeer/group.cuh>
+#include <multipeer/handle.cuh>
+#include <multipeer/peer.cuh>
+#include <multipeer/signal.cuh>
+#include <multipeer/status.cuh>
+#include <multipeer/window.cuh>

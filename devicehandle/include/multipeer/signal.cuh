@@ -1,0 +1,106 @@
+// Signals: 64-bit words that one rank raises and another waits on. Each ordered pair of ranks has
+// its own, all zero at first.
+#pragma once
+
+#include <multipeer/detail/lane.cuh>
+
+namespace multipeer {
+
+// A change to one of the peer's signals from this rank.
+struct Signal {
+  uint32_t slot;
+  bool adds;
+  uint64_t value;
+
+  MULTIPEER_FN static Signal set(uint32_t slot, uint64_t value) { return {slot, false, value}; }
+
+  // Atomic among all groups of this rank, on any link. It wraps at 2^64.
+  MULTIPEER_FN static Signal add(uint32_t slot, uint64_t value = 1) { return {slot, true, value}; }
+};
+
+// How a signal (on the left) must compare with a value, both unsigned.
+enum class Compare { eq, ne, lt, le, gt, ge };
+
+namespace detail {
+
+MULTIPEER_FN bool satisfies(uint64_t signal, Compare compare, uint64_t value) {
+  switch (compare) {
+    case Compare::eq:
+      return signal == value;
+    case Compare::ne:
+      return signal != value;
+    case Compare::lt:
+      return signal < value;
+    case Compare::le:
+      return signal <= value;
+    case Compare::gt:
+      return signal > value;
+    default:
+      return signal >= value;
+  }
+}
+
+MULTIPEER_FN Code check_signal(const Link& link, uint32_t slot) {
+  if (link.status != Code::ok) return link.status;
+  return slot < link.shape.signals ? Code::ok : Code::bad_signal;
+}
+
+// For a link that carries stores but no atomics. The rank keeps the signal's value at home, and its
+// groups take turns to change it and store it. The lock orders those stores, and makes each of them
+// release what the earlier holders released.
+MULTIPEER_COLD bool raise_in_turn(Watch watch, uint32_t* lock, uint64_t* home, uint64_t* word,
+                                  Signal signal) {
+  for (Spin spin; !claim(lock, 1);) {
+    if (!spin.again(watch, {Wait::signal_lock, signal.slot, 0, 1})) return false;
+  }
+  *home = signal.value + (signal.adds ? *home : 0);
+  store_release(word, *home);
+  unlock(lock, 0);
+  return true;
+}
+
+// After a barrier: that puts the whole group's accesses before the leader's release.
+template <class Group>
+MULTIPEER_FN Status raise(const Group& group, const Link& link, Signal signal) {
+  uint64_t* word = link.shape.signal(link.entry.outbox, signal.slot);
+  if (!link.entry.native_atomics) {
+    char* state = link.entry.state;
+    return link.watch.settle(
+        group,
+        !group.is_leader() ||
+            raise_in_turn(link.watch, link.shape.signal_lock(state),
+                          &link.shape.signal_state(state, signal.slot)->raised, word, signal));
+  }
+  if (group.is_leader()) {
+    if (signal.adds) {
+      add_release(word, signal.value);
+    } else {
+      store_release(word, signal.value);
+    }
+  }
+  return Code::ok;
+}
+
+MULTIPEER_FN bool await_signal(const Link& link, uint32_t slot, Compare compare, uint64_t value) {
+  const uint64_t* word = link.shape.signal(link.entry.inbox, slot);
+  for (Spin spin;;) {
+    const uint64_t seen = load_acquire(word);
+    if (satisfies(seen, compare, value)) return true;
+    if (!spin.again(link.watch, {Wait::signal, slot, value, seen})) return false;
+  }
+}
+
+MULTIPEER_FN bool consume_signal(const Link& link, uint32_t slot, uint64_t count) {
+  uint64_t& consumed = link.shape.signal_state(link.entry.state, slot)->consumed;
+  const uint64_t want = consumed + count;
+  uint64_t seen;
+  if (!await_counter(link.watch, Wait::signal, slot, link.shape.signal(link.entry.inbox, slot),
+                     want, seen)) {
+    return false;
+  }
+  consumed = want;
+  return true;
+}
+
+}  // namespace detail
+}  // namespace multipeer

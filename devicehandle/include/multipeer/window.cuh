@@ -1,0 +1,37 @@
+// Memory that peers reach by offset.
+#pragma once
+
+#include <multipeer/detail/layout.cuh>
+
+namespace multipeer {
+
+// One allocation of the same size on every rank. Pass it to a kernel by value.
+class Window {
+ public:
+  // This rank's part.
+  template <class T = char>
+  MULTIPEER_FN T* data() const {
+    return reinterpret_cast<T*>(data_.local);
+  }
+
+  MULTIPEER_FN size_t size() const { return data_.bytes; }
+
+ private:
+  friend struct detail::Access;
+
+  detail::WindowData data_;
+};
+
+namespace detail {
+
+MULTIPEER_FN bool holds(const Window& window, const RankState* owner, size_t offset, size_t bytes) {
+  const WindowData& w = Access::data(window);
+  return w.owner == owner && offset <= w.bytes && bytes <= w.bytes - offset;
+}
+
+MULTIPEER_FN char* base_of(const Window& window, int32_t rank) {
+  return Access::data(window).bases[rank];
+}
+
+}  // namespace detail
+}  // namespace multipeer
