@@ -1,0 +1,264 @@
+// One block of a grid: its lanes, their barriers, and what it does when they all wait.
+#pragma once
+
+#include <sched.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "multipeer/host/fiber.h"
+#include "multipeer/host/keywords.h"
+#include "multipeer/host/sanitizer.h"
+
+namespace multipeer::host::detail {
+
+// A kernel with its arguments.
+struct Body {
+  void (*call)(void*);
+  void* state;
+};
+
+MULTIPEER_HOST_UNTRACED inline uint3 coordinates(uint64_t index, const dim3& size) {
+  return {static_cast<unsigned>(index % size.x), static_cast<unsigned>(index / size.x % size.y),
+          static_cast<unsigned>(index / size.x / size.y)};
+}
+
+class Block {
+ public:
+  static constexpr unsigned kMaxLanes = 1024;
+
+  Block(Body body, unsigned lanes, size_t shared_bytes)
+      : body_(body),
+        size_(lanes),
+        live_(lanes),
+        shared_bytes_(shared_bytes),
+        shared_(aligned_alloc(128, (shared_bytes | 127) + 1)),
+        lanes_(static_cast<Lane*>(calloc(lanes, sizeof(Lane)))) {}
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  ~Block() {
+    free(lanes_);
+    free(shared_);
+  }
+
+  MULTIPEER_HOST_UNTRACED static Block& current() { return *current_; }
+  MULTIPEER_HOST_UNTRACED void* shared() const { return shared_; }
+  MULTIPEER_HOST_UNTRACED size_t shared_bytes() const { return shared_bytes_; }
+
+  // Runs every lane on the calling thread. Returns null, or why the block was given up.
+  MULTIPEER_HOST_UNTRACED const char* run() {
+    if (!shared_ || !lanes_) return "no memory for a block";
+    current_ = this;
+    running_ = &thread_;
+    for (unsigned i = 0; i < size_; i++) warp_live_[i / warpSize]++;
+    if (size_ > 1) return run_fibers();
+    running_ = &lanes_[0];
+    body_.call(body_.state);
+    return error_;
+  }
+
+  MULTIPEER_HOST_UNTRACED bool barrier(unsigned id, unsigned threads, bool vote) {
+    if (id >= kNamedBarriers) {
+      give_up("a barrier's id is over 15");
+      return vote;
+    }
+    named_[id].whole_block = threads >= size_;
+    return arrive(named_[id], threads >= size_ ? live_ : threads, vote);
+  }
+
+  MULTIPEER_HOST_UNTRACED bool warp_barrier(bool vote) {
+    unsigned warp = lane_number() / warpSize;
+    return arrive(warps_[warp], warp_live_[warp], vote);
+  }
+
+  MULTIPEER_HOST_UNTRACED void require_whole_warp(unsigned mask) {
+    unsigned first = lane_number() / warpSize * warpSize;
+    for (unsigned i = 0; mask != ~0u && i < warpSize && first + i < size_; i++) {
+      if (!(mask >> i & 1)) return give_up("__syncwarp of part of a warp is not supported");
+    }
+  }
+
+  MULTIPEER_HOST_UNTRACED void yield(uint64_t polls) {
+    Lane* self = running_;
+    if (self->round == round_) end_round();
+    self->round = round_;
+    self->polled = true;
+    if (polls < fewest_polls_) fewest_polls_ = polls;
+    if (!ready_.head) return;
+    ready_.push(self);
+    suspend();
+  }
+
+  MULTIPEER_HOST_UNTRACED void yield() {
+    yield(running_->uncounted_polls++ % (kPatientPolls + 64));
+  }
+
+ private:
+  static constexpr unsigned kNamedBarriers = 16;
+  static constexpr uint64_t kSpinPolls = 16;       // before the CPU is offered to other threads
+  static constexpr uint64_t kPatientPolls = 2048;  // before the first sleep
+  static constexpr long kLongestSleepNs = 500000;
+
+  struct Lane {
+    void* stack_pointer;
+    void* tsan;
+    Lane* next;  // in the one queue that holds it
+    uint3 index;
+    uint64_t round;  // in which it last polled
+    unsigned uncounted_polls;
+    bool polled;   // since its last barrier
+    bool verdict;  // of that barrier
+  };
+
+  struct Queue {
+    Lane* head;
+    Lane* tail;
+
+    MULTIPEER_HOST_UNTRACED void push(Lane* lane) {
+      lane->next = nullptr;
+      (head ? tail->next : head) = lane;
+      tail = lane;
+    }
+    MULTIPEER_HOST_UNTRACED Lane* pop() {
+      Lane* lane = head;
+      if (lane) head = lane->next;
+      return lane;
+    }
+  };
+
+  struct Barrier {
+    Queue waiting;
+    unsigned arrived;
+    unsigned phase;
+    bool whole_block, vetoed, polled;
+    // ThreadSanitizer's order goes through alternate words, or a lane that is slow to leave would
+    // seem ordered after one that has reached the barrier again.
+    uint64_t order[2];
+  };
+
+  MULTIPEER_HOST_UNTRACED unsigned lane_number() const {
+    return static_cast<unsigned>(running_ - lanes_);
+  }
+
+  MULTIPEER_HOST_UNTRACED const char* run_fibers() {
+    Stacks stacks(size_);
+    if (!stacks.ok()) return "no memory for the lanes' stacks";
+    stacks_ = &stacks;
+    thread_.tsan = tsan::current();
+    for (unsigned i = 0; i < size_; i++) {
+      lanes_[i].stack_pointer = stacks.prepare(i, lane_main);
+      lanes_[i].tsan = tsan::create();
+      lanes_[i].index = coordinates(i, blockDim);
+      ready_.push(&lanes_[i]);
+    }
+    resume(ready_.pop());
+    tsan::acquire(&thread_);
+    for (unsigned i = 0; i < size_; i++) tsan::destroy(lanes_[i].tsan);
+    stacks_ = nullptr;
+    if (!error_ && live_ > 0) error_ = "threads wait at a barrier that the others never reach";
+    return error_;
+  }
+
+  MULTIPEER_HOST_UNTRACED static void lane_main() {
+    Block& block = current();
+    block.body_.call(block.body_.state);
+    block.retire();
+  }
+
+  // Ends the running lane, which barriers then stop waiting for.
+  MULTIPEER_HOST_UNTRACED void retire() {
+    unsigned warp = lane_number() / warpSize;
+    live_--;
+    if (warps_[warp].arrived == --warp_live_[warp]) open(warps_[warp]);
+    for (Barrier& b : named_) {
+      if (b.whole_block && b.arrived == live_) open(b);
+    }
+    tsan::release(&thread_);
+    suspend();
+  }
+
+  MULTIPEER_HOST_UNTRACED bool arrive(Barrier& b, unsigned expected, bool vote) {
+    Lane* self = running_;
+    void* order = &b.order[b.phase % 2];
+    tsan::release(order);
+    b.vetoed |= !vote;
+    b.polled |= self->polled;
+    self->polled = false;
+    if (++b.arrived >= expected) {
+      self->verdict = open(b);
+    } else {
+      b.waiting.push(self);
+      suspend();
+    }
+    tsan::acquire(order);
+    return self->verdict;
+  }
+
+  MULTIPEER_HOST_UNTRACED bool open(Barrier& b) {
+    bool verdict = !b.vetoed;
+    while (Lane* lane = b.waiting.pop()) {
+      lane->verdict = verdict;
+      ready_.push(lane);
+    }
+    worked_ |= !b.polled;  // a barrier among lanes that poll is part of their wait
+    b.arrived = 0;
+    b.phase++;
+    b.vetoed = b.polled = false;
+    return verdict;
+  }
+
+  // A round ends when a lane polls again, by which time every ready lane has had a turn.
+  MULTIPEER_HOST_UNTRACED void end_round() {
+    if (fewest_polls_ >= kPatientPolls && !worked_) {
+      uint64_t ns = (fewest_polls_ - kPatientPolls) * 100;
+      timespec nap = {0, ns < kLongestSleepNs ? static_cast<long>(ns) + 1 : kLongestSleepNs};
+      nanosleep(&nap, nullptr);
+    } else if (fewest_polls_ >= kSpinPolls || size_ > 1) {
+      sched_yield();
+    }
+    round_++;
+    fewest_polls_ = UINT64_MAX;
+    worked_ = false;
+  }
+
+  // Leaves the running lane for the next ready one, or for the thread when there is none.
+  MULTIPEER_HOST_UNTRACED void suspend() {
+    if (stacks_->overflowed(lane_number())) error_ = "a thread overflowed its stack of 128 KiB";
+    resume(ready_.head && !error_ ? ready_.pop() : &thread_);
+  }
+
+  MULTIPEER_HOST_UNTRACED void give_up(const char* why) {
+    error_ = why;
+    if (stacks_) suspend();
+  }
+
+  MULTIPEER_HOST_UNTRACED void resume(Lane* next) {
+    Lane* self = running_;
+    running_ = next;
+    threadIdx = next->index;
+    tsan::switch_to(next->tsan);
+    multipeer_host_switch(&self->stack_pointer, next->stack_pointer);
+  }
+
+  static inline thread_local Block* current_;
+
+  const Body body_;
+  const unsigned size_;
+  unsigned live_;
+  const size_t shared_bytes_;
+  void* const shared_;
+  Lane* const lanes_;
+  Stacks* stacks_ = nullptr;  // none for a block of one lane
+  Lane thread_ = {};
+  Lane* running_ = nullptr;
+  Queue ready_ = {};
+  Barrier named_[kNamedBarriers] = {};
+  Barrier warps_[kMaxLanes / warpSize] = {};
+  unsigned warp_live_[kMaxLanes / warpSize] = {};
+  const char* error_ = nullptr;
+
+  uint64_t round_ = 1;
+  uint64_t fewest_polls_ = UINT64_MAX;  // among the waits that polled in this round
+  bool worked_ = false;
+};
+
+}  // namespace multipeer::host::detail

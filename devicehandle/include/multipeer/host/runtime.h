@@ -1,0 +1,65 @@
+// Runs CUDA-style kernels on the CPU.
+//
+// A block is one OS thread and its lanes are fibers, which take turns at barriers and in yield().
+// The blocks of a grid run at once, so they may wait for each other.
+#pragma once
+
+#include "multipeer/host/block.h"
+#include "multipeer/host/keywords.h"
+#include "multipeer/host/launch.h"
+#include "multipeer/host/module.h"
+
+namespace multipeer::host {
+
+// Waits until `threads` lanes have arrived at the named barrier `id`, from 0 to 15, and returns the
+// AND of their votes. A barrier of the whole block does not wait for lanes that have returned.
+inline bool barrier(unsigned id, unsigned threads, bool vote) {
+  return detail::Block::current().barrier(id, threads, vote);
+}
+
+// The same for the calling lane's warp.
+inline bool warp_barrier(bool vote) { return detail::Block::current().warp_barrier(vote); }
+
+// Call after each failed poll of a spin wait, with the number of polls that this wait has made. It
+// runs the block's other lanes. When they all poll it gives up the CPU, and when they all have
+// polled for long it sleeps.
+inline void yield(uint64_t polls) { detail::Block::current().yield(polls); }
+
+// The same for a wait that does not count. One long wait then looks like many short ones, so it
+// sleeps only now and then.
+inline void yield() { detail::Block::current().yield(); }
+
+// The shared memory that the launch asked for, aligned to 128 bytes.
+inline void* dynamic_shared() { return detail::Block::current().shared(); }
+inline size_t dynamic_shared_bytes() { return detail::Block::current().shared_bytes(); }
+
+// A monotonic clock.
+inline uint64_t now_ns() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return static_cast<uint64_t>(now.tv_sec) * 1000000000 + static_cast<uint64_t>(now.tv_nsec);
+}
+
+namespace detail {
+
+// C++ cannot spell `extern __shared__ T name[]`, so Compile rewrites it to a pointer with this
+// value.
+struct DynamicShared {
+  template <class T>
+  operator T*() const {
+    return static_cast<T*>(dynamic_shared());
+  }
+};
+
+}  // namespace detail
+}  // namespace multipeer::host
+
+inline void __syncthreads() { multipeer::host::barrier(0, ~0u, true); }
+inline int __syncthreads_and(int vote) { return multipeer::host::barrier(0, ~0u, vote != 0); }
+inline int __syncthreads_or(int vote) { return !multipeer::host::barrier(0, ~0u, vote == 0); }
+
+// Every lane of the warp that has not returned takes part, so there is no mask but the full one.
+inline void __syncwarp(unsigned mask = ~0u) {
+  multipeer::host::detail::Block::current().require_whole_warp(mask);
+  multipeer::host::warp_barrier(true);
+}
