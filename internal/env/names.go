@@ -37,6 +37,7 @@ var (
 // The device and the choice of transports.
 var (
 	Device       = declare("DEVICE")        // auto, cuda or host
+	CacheDir     = declare("CACHE_DIR")     // where compiled kernels are kept, or off
 	Network      = declare("NETWORK")       // the network transports allowed
 	IBHCA        = declare("IB_HCA")        // filter of RDMA NICs
 	NICMap       = declare("NIC_MAP")       // explicit NICs for GPUs

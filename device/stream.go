@@ -1,0 +1,150 @@
+package device
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/multipeer/multipeer/internal/driver"
+)
+
+// A Stream runs kernels and copies in the order in which they are queued, and beside those of other
+// streams. When a kernel or a copy fails, so does all later work.
+type Stream struct {
+	res *resource
+	dev *Device
+	drv driver.Stream
+
+	// mu keeps a query from meeting the start of a capture, which CUDA would then throw away.
+	mu       sync.Mutex
+	syncs    int
+	captured *uses // what the graph being captured needs; nil when there is none
+}
+
+var errCapturing = errors.New("the stream is being captured")
+
+// NewStream returns a stream that waits for no other, not even CUDA's default stream.
+func (d *Device) NewStream() (*Stream, error) { return d.newStream(d.drv.NewStream) }
+
+// WrapStream returns a Stream for a caller's CUstream or cudaStream_t on this GPU. The caller still
+// owns it: Close leaves it alone.
+func (d *Device) WrapStream(handle uintptr) (*Stream, error) {
+	return d.newStream(func() (driver.Stream, error) { return d.drv.WrapStream(handle) })
+}
+
+func (d *Device) newStream(open func() (driver.Stream, error)) (*Stream, error) {
+	drv, res, err := create(d, "the stream", open)
+	if err != nil {
+		return nil, fmt.Errorf("opening a stream: %w", err)
+	}
+	s := &Stream{res: res, dev: d, drv: drv}
+	res.stream.Store(s)
+	return s, nil
+}
+
+// Handle returns the CUstream, for other CUDA libraries. It is 0 on the host.
+func (s *Stream) Handle() uintptr { return s.drv.Handle() }
+
+// Close gives the stream up without waiting. Work that is queued still runs.
+func (s *Stream) Close() error { return s.res.Close() }
+
+// submit calls queue while needs are open. A graph that captures the work keeps them so.
+func (s *Stream) submit(needs []*resource, queue func() error) error {
+	var held uses
+	err := held.acquire(needs...)
+	if err == nil {
+		err = s.res.Use(func() error {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			if s.captured != nil {
+				*s.captured, held = append(*s.captured, held...), nil
+			}
+			return queue()
+		})
+	}
+	return errors.Join(err, held.release())
+}
+
+// Copy queues a copy of n bytes between ranges that the device can reach and that do not overlap.
+func (s *Stream) Copy(dst, src Ptr, n int) error {
+	err := errors.Join(checkRange(dst, n), checkRange(src, n))
+	if err == nil && dst < src.Add(n) && src < dst.Add(n) {
+		err = errors.New("the ranges overlap")
+	}
+	if err == nil && n > 0 {
+		err = s.submit(nil, func() error { return s.drv.Copy(uint64(dst), uint64(src), n) })
+	}
+	if err != nil {
+		return fmt.Errorf("copying %d bytes from %v to %v: %w", n, src, dst, err)
+	}
+	return nil
+}
+
+// Sync waits until the stream is idle, and returns its first failure. If ctx ends first, the work
+// goes on.
+func (s *Stream) Sync(ctx context.Context) error {
+	if err := s.countSync(1); err != nil {
+		return err
+	}
+	return errors.Join(s.res.Use(func() error { return s.drv.Sync(ctx) }), s.countSync(-1))
+}
+
+func (s *Stream) countSync(change int) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.captured != nil {
+		return errCapturing
+	}
+	s.syncs += change
+	return nil
+}
+
+// An Event marks a point in a stream, to wait for or to time.
+type Event struct {
+	res *resource
+	drv driver.Event
+}
+
+// NewEvent returns an event that marks nothing yet.
+func (d *Device) NewEvent() (*Event, error) {
+	drv, res, err := create(d, "the event", d.drv.NewEvent)
+	if err != nil {
+		return nil, fmt.Errorf("making an event: %w", err)
+	}
+	return &Event{res: res, drv: drv}, nil
+}
+
+// Record moves e to the end of the work queued so far. It cannot be captured.
+func (s *Stream) Record(e *Event) error {
+	if e.res.parent != s.res.parent {
+		return errors.New("the event belongs to another Device than the stream")
+	}
+	return s.submit([]*resource{e.res}, func() error {
+		if s.captured != nil {
+			return fmt.Errorf("recording an event: %w", errCapturing)
+		}
+		return s.drv.Record(e.drv)
+	})
+}
+
+// Sync waits until the stream has reached the event.
+func (e *Event) Sync(ctx context.Context) error {
+	return e.res.Use(func() error { return e.drv.Sync(ctx) })
+}
+
+// Since returns the time from start to e by the device's clock. Both must have been reached.
+func (e *Event) Since(start *Event) (elapsed time.Duration, err error) {
+	if e.res.parent != start.res.parent {
+		return 0, errors.New("the events belong to different Devices")
+	}
+	var held uses
+	if err = held.acquire(e.res, start.res); err == nil {
+		elapsed, err = e.drv.Since(start.drv)
+	}
+	return elapsed, errors.Join(err, held.release())
+}
+
+// Close destroys the event.
+func (e *Event) Close() error { return e.res.Close() }

@@ -1,0 +1,52 @@
+package cuda
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/multipeer/multipeer/internal/dl"
+)
+
+// A Result is a CUresult. It is an error, so that errors.Is can look for it in an [Error].
+type Result int32
+
+// The results that are told apart.
+const (
+	ErrInvalidValue       Result = 1
+	ErrOutOfMemory        Result = 2
+	ErrStubLibrary        Result = 34
+	ErrNoDevice           Result = 100
+	ErrNoBinaryForGPU     Result = 209
+	ErrPTXVersion         Result = 222
+	ErrInvalidHandle      Result = 400
+	ErrNotFound           Result = 500
+	ErrNotReady           Result = 600
+	ErrPeerAlreadyEnabled Result = 704
+	ErrTooManyPeers       Result = 711
+	ErrNotPermitted       Result = 800
+	ErrNotSupported       Result = 801
+)
+
+func (r Result) Error() string { return fmt.Sprint("CUDA error ", int32(r)) }
+
+// An Error is a failed call.
+type Error struct {
+	Func   string
+	Result Result
+	Text   string // the driver's words
+}
+
+func (e *Error) Error() string { return fmt.Sprintf("%s: %s (%v)", e.Func, e.Text, e.Result) }
+func (e *Error) Unwrap() error { return e.Result }
+
+func (d *Driver) failed(symbol string, status int32) error {
+	err := &Error{Func: strings.TrimSuffix(symbol, "_v2"), Result: Result(status), Text: "failed"}
+	if err.Result == ErrNotReady {
+		return ErrNotReady // polled for, so it must be cheap
+	}
+	var text *byte
+	if d.errorString(status, &text) == 0 {
+		err.Text = dl.String(text)
+	}
+	return err
+}

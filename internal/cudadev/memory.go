@@ -1,0 +1,70 @@
+package cudadev
+
+import (
+	"fmt"
+
+	"github.com/multipeer/multipeer/internal/cuda"
+	"github.com/multipeer/multipeer/internal/driver"
+)
+
+// memory is a range of addresses, with the steps that give it back. The methods that fill it in need
+// the context to be current.
+type memory struct {
+	dev  *primary
+	ptr  cuda.Ptr
+	undo undo
+}
+
+func (m *memory) Ptr() uint64  { return m.ptr }
+func (m *memory) Close() error { return m.dev.do(m.undo.run) }
+
+func (d *primary) Alloc(size int) (driver.Memory, error) {
+	m := &memory{dev: d}
+	return m, d.build(&m.undo, func() error {
+		if err := m.malloc(size); err != nil {
+			return err
+		}
+		return d.copier.fill(m.ptr, 0, size)
+	})
+}
+
+func (d *primary) AllocHost(size int) (driver.Memory, []byte, error) {
+	m := &memory{dev: d}
+	var bytes []byte
+	err := d.build(&m.undo, func() (err error) {
+		bytes, m.ptr, err = allocPinned(d.cu, &m.undo, size)
+		clear(bytes)
+		return err
+	})
+	return m, bytes, err
+}
+
+func (m *memory) malloc(size int) error {
+	if err := m.dev.cu.MemAlloc(&m.ptr, uint64(size)); err != nil {
+		return err
+	}
+	m.undo.add(func() error { return m.dev.cu.MemFree(m.ptr) })
+	return nil
+}
+
+// mapAllocation gives physical memory an address, and this GPU access to it there.
+func (m *memory) mapAllocation(a cuda.Allocation, bytes int) error {
+	cu, size := m.dev.cu, uint64(bytes)
+	if err := cu.MemAddressReserve(&m.ptr, size, 0, 0, 0); err != nil {
+		return err
+	}
+	m.undo.add(func() error { return cu.MemAddressFree(m.ptr, size) })
+	if err := cu.MemMap(m.ptr, size, 0, a, 0); err != nil {
+		return err
+	}
+	m.undo.add(func() error { return cu.MemUnmap(m.ptr, size) })
+	access := cuda.AccessDesc{Location: m.dev.location(), Flags: cuda.AccessReadWrite}
+	if err := cu.MemSetAccess(m.ptr, size, &access, 1); err != nil {
+		return fmt.Errorf("GPU %d cannot reach the memory: %w", m.dev.Ordinal, err)
+	}
+	return nil
+}
+
+func (d *primary) location() cuda.Location {
+	return cuda.Location{Type: cuda.LocationDevice, Ordinal: int32(d.Ordinal)}
+}

@@ -1,0 +1,2 @@
+// NVRTC declares the functions of <math.h> itself.
+#pragma once

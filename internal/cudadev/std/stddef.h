@@ -1,0 +1,2 @@
+// NVRTC declares size_t and ptrdiff_t itself.
+#pragma once

@@ -1,0 +1,2 @@
+// NVRTC declares printf itself, and a kernel has no others.
+#pragma once

@@ -1,0 +1,195 @@
+// Package driver is the interface between package device and its two back ends, CUDA and the host.
+//
+// Package device checks arguments, and closes each object once, after its last use and before its
+// Device. A back end only has to be safe for concurrent use.
+package driver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"time"
+)
+
+// ErrNotSupported matches every error that reports a missing library, device or capability.
+var ErrNotSupported = errors.ErrUnsupported
+
+// A NotSupportedError names what is missing, and how to get it.
+type NotSupportedError struct {
+	What  string
+	Cause error // may be nil
+}
+
+func (e *NotSupportedError) Error() string {
+	if e.Cause == nil {
+		return e.What
+	}
+	return e.What + ": " + e.Cause.Error()
+}
+
+// Unwrap returns [ErrNotSupported] and the cause.
+func (e *NotSupportedError) Unwrap() []error {
+	if e.Cause == nil {
+		return []error{ErrNotSupported}
+	}
+	return []error{ErrNotSupported, e.Cause}
+}
+
+// Kind names a back end.
+type Kind string
+
+// The back ends.
+const (
+	CUDA Kind = "cuda"
+	Host Kind = "host"
+)
+
+// Info is documented by its public twin, device.Info.
+type Info struct {
+	Kind            Kind
+	Ordinal         int
+	Name            string
+	UUID            string
+	BusID           string
+	SMs             int
+	Major, Minor    int
+	MaxSharedMemory int
+	Memory          uint64
+	DriverVersion   int
+	MPS             bool
+}
+
+// Peer is documented by its public twin, device.Peer.
+type Peer struct{ Visible, Access, Atomics bool }
+
+// A Device is one open GPU, or the host.
+type Device interface {
+	io.Closer
+	Sharer
+
+	Info() Info
+	GPUs() ([]Info, error)
+	Peer(uuid string) (Peer, error)
+
+	// Alloc and AllocHost return zeroed memory.
+	Alloc(size int) (Memory, error)
+	AllocHost(size int) (Memory, []byte, error)
+
+	// Read, Write and Fill are complete when they return, and wait for no kernel.
+	Read(dst []byte, src uint64) error
+	Write(dst uint64, src []byte) error
+	Fill(dst uint64, value byte, n int) error
+
+	NewStream() (Stream, error)
+	WrapStream(handle uintptr) (Stream, error)
+	NewEvent() (Event, error)
+
+	Load(image []byte) (Module, error)
+	Compile(ctx context.Context, src Source) (Module, error)
+}
+
+// Memory is an allocation, or a mapping of another's.
+type Memory interface {
+	io.Closer
+	Ptr() uint64
+}
+
+// CheckSize refuses a size that no allocation can have.
+func CheckSize(size int) error {
+	if size < 1 || size > 1<<46 {
+		return fmt.Errorf("cannot allocate %d bytes: want from 1 byte to 64 TiB", size)
+	}
+	return nil
+}
+
+// A Stream runs work in order. Only Sync waits.
+type Stream interface {
+	io.Closer
+	Handle() uintptr
+	Launch(Kernel, Launch) error
+	Copy(dst, src uint64, n int) error
+	Record(Event) error
+	Sync(context.Context) error
+	BeginCapture() error
+	EndCapture() (Graph, error)
+	Replay(Graph) error
+}
+
+// A Launch is a kernel's shape and arguments.
+type Launch struct {
+	Grid, Block  [3]uint32
+	SharedMemory int
+	Args         []byte // end to end, with no padding
+	Sizes        []int  // of each argument
+}
+
+// An Event marks a point in a stream.
+type Event interface {
+	io.Closer
+	Sync(context.Context) error
+	Since(start Event) (time.Duration, error)
+}
+
+// ErrNotReached is the error of Since for an event that is not yet complete.
+var ErrNotReached = errors.New("an event has not been reached; record both and call Sync first")
+
+// A Graph is captured work.
+type Graph interface{ io.Closer }
+
+// A Module is loaded code.
+type Module interface {
+	io.Closer
+	// Kernel returns ErrNoKernel when there is none of that name.
+	Kernel(name string) (Kernel, error)
+	// Names lists the kernels, where the back end can tell.
+	Names() []string
+}
+
+// ErrNoKernel reports a name that a module lacks.
+var ErrNoKernel = errors.New("no such kernel")
+
+// A Kernel is valid as long as its Module.
+type Kernel interface {
+	// Params returns the sizes of the parameters, where the back end can tell.
+	Params() (sizes []int, known bool)
+	// MaxBlock returns the most threads that a block can have.
+	MaxBlock() int
+	// MaxSharedMemory returns the most dynamic shared memory that a block can have.
+	MaxSharedMemory() int
+	// MaxResident returns how many such blocks can run at once.
+	MaxResident(threads, sharedMemory int) (int, error)
+}
+
+// A Source is a program with all that it includes.
+type Source struct {
+	Name    string
+	Text    string
+	Headers []File   // in order of name
+	Defines []string // NAME=value, in order
+}
+
+// A File is a header.
+type File struct{ Name, Text string }
+
+// ReadFiles returns the files of fsys whose names keep accepts.
+func ReadFiles(fsys fs.FS, keep func(name string) bool) ([]File, error) {
+	var files []File
+	total := 0
+	err := fs.WalkDir(fsys, ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() || !keep(name) {
+			return err
+		}
+		text, err := fs.ReadFile(fsys, name)
+		if total += len(text); total > MaxSourceBytes {
+			return errors.New("they exceed 64 MiB; pass a folder that holds only the kernel's own")
+		}
+		files = append(files, File{name, string(text)})
+		return err
+	})
+	return files, err
+}
+
+// MaxSourceBytes limits a program's text, and the sum of its headers.
+const MaxSourceBytes = 64 << 20

@@ -1,0 +1,74 @@
+package driver
+
+import (
+	"fmt"
+	"io"
+	"os"
+)
+
+// A Method is a way of sharing memory. Package share describes each.
+type Method string
+
+// The ways of sharing.
+const (
+	Direct Method = "direct"
+	FD     Method = "fd"
+	IPC    Method = "ipc"
+	Fabric Method = "fabric"
+)
+
+// A Handle lets another device map an allocation.
+type Handle struct {
+	Method Method   `json:"method"`
+	Size   int      `json:"size"` // as allocated, which may be more than was asked for
+	Data   []byte   `json:"data,omitempty"`
+	File   *os.File `json:"-"` // for FD alone; it travels apart, and whoever holds it closes it
+}
+
+// A Sharer shares memory with other devices.
+type Sharer interface {
+	// Methods returns the ways that the device claims. Only a trial shows whether one works.
+	Methods() []Method
+	// Space is equal for devices that can use each other's Direct handles.
+	Space() string
+	// AllocShared returns zeroed memory that can be exported by Direct and by each of methods.
+	AllocShared(size int, methods []Method) (Shared, error)
+	Import(Handle) (Memory, error)
+}
+
+// Shared is memory that can be exported.
+type Shared interface {
+	Memory
+	Export(Method) (Handle, error)
+}
+
+// NoMethod returns the error for a way of sharing that a device or an allocation lacks.
+func NoMethod(who string, m Method) error {
+	return &NotSupportedError{What: fmt.Sprintf("%s cannot be shared by %q", who, m)}
+}
+
+// WrongSize returns the error for a handle that misstates the size of its memory.
+func WrongSize(h Handle, actual int) error {
+	return fmt.Errorf("the handle says %d bytes, but its memory has %d", h.Size, actual)
+}
+
+// Package device sets these when it is initialised. They let other internal packages reach behind
+// its types, which the public API does not allow. The values of type any are *device.Device and
+// *device.Module.
+var (
+	// Wrap makes a public device of a back end.
+	Wrap func(Device) any
+	// Unwrap returns a public device's back end, for what is safe to ask after Close.
+	Unwrap func(device any) Device
+	// Adopt makes an object on an open device. Closing the result, or else the device, closes it.
+	Adopt func(device any, create func(Device) (io.Closer, error)) (Owned, error)
+	// WrapModule makes a public module of the one that create returns.
+	WrapModule func(device any, create func(Device) (Module, error)) (any, error)
+)
+
+// An Owned object belongs to a public device.
+type Owned interface {
+	io.Closer
+	// Use calls f, unless the object is closed, and keeps it open meanwhile.
+	Use(f func() error) error
+}

@@ -1,0 +1,5 @@
+//go:build cgo
+
+package hostdev
+
+const haveCgo = true
