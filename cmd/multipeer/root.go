@@ -38,7 +38,7 @@ func (a *app) rootCommand() *cobra.Command {
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand()
+	root.AddCommand(a.topoCommand(), a.planCommand(), a.doctorCommand())
 	return root
 }
 

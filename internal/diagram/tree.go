@@ -1,0 +1,105 @@
+package diagram
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/multipeer/multipeer/topology"
+)
+
+// A branch is a NUMA node or a PCIe switch, with what hangs under it.
+type branch struct {
+	name, detail string
+	branches     []*branch
+	gpus         []int  // places in the machine's list
+	cards        []card // the other devices
+
+	x, width int
+}
+
+// A card is the box of a NIC, or of devices of unknown kind.
+type card struct {
+	name, detail string
+	paint        paint
+}
+
+func (b *branch) child(name, detail string) *branch {
+	at := slices.IndexFunc(b.branches, func(c *branch) bool { return c.name == name && c.detail == detail })
+	if at < 0 {
+		at, b.branches = len(b.branches), append(b.branches, &branch{name: name, detail: detail})
+	}
+	return b.branches[at]
+}
+
+// grow returns a root whose branches are the machine's NUMA nodes.
+func grow(m *topology.Machine) *branch {
+	root := &branch{}
+	// Some sources give the CPUs of a node's GPUs and not those of its other devices.
+	cpus := map[int]string{}
+	for _, gpu := range m.GPUs {
+		cpus[gpu.NUMA] = cmp.Or(cpus[gpu.NUMA], gpu.CPUs)
+	}
+	under := func(p topology.Place) *branch {
+		name, detail := "CPU", p.CPUs
+		if p.NUMA >= 0 {
+			name, detail = fmt.Sprint("NUMA ", p.NUMA), cmp.Or(cpus[p.NUMA], p.CPUs)
+		}
+		if detail != "" {
+			detail = "CPUs " + detail
+		}
+		b := root.child(name, detail)
+		for _, id := range p.Switches[:min(len(p.Switches), maxSwitchDepth)] {
+			b = b.child("PCIe switch", id)
+		}
+		return b
+	}
+	for i, gpu := range m.GPUs {
+		b := under(gpu.Place)
+		b.gpus = append(b.gpus, i)
+	}
+	for i, nic := range m.NICs {
+		b := under(nic.Place)
+		b.cards = append(b.cards, nicCard(m, i))
+	}
+	for _, place := range m.Unknown[:min(len(m.Unknown), maxUnknown)] {
+		b := under(place)
+		b.cards = append(b.cards, card{"device", place.BusID, idlePaint})
+	}
+	return root
+}
+
+func nicCard(m *topology.Machine, i int) card {
+	nic := m.NICs[i]
+	c := card{name: nic.Label(), paint: idlePaint}
+	if slices.ContainsFunc(m.GPUs, func(gpu topology.GPU) bool { return m.NICOf(gpu) == i }) {
+		c.paint = nicPaint
+	}
+	var details []string
+	if nic.Gbps > 0 {
+		details = append(details, fmt.Sprintf("%g Gb/s", nic.Gbps))
+	}
+	if nic.Unusable != "" {
+		details = append(details, "unusable")
+	}
+	c.detail = cmp.Or(strings.Join(details, ", "), "NIC")
+	return c
+}
+
+// depth counts the levels of branches below b.
+func (b *branch) depth() (levels int) {
+	for _, c := range b.branches {
+		levels = max(levels, 1+c.depth())
+	}
+	return levels
+}
+
+// tallestStack returns the most cards that any branch stacks in one column.
+func (b *branch) tallestStack() int {
+	tallest := min(len(b.cards), stackSize)
+	for _, c := range b.branches {
+		tallest = max(tallest, c.tallestStack())
+	}
+	return tallest
+}

@@ -1,0 +1,135 @@
+// Package doctor says which transports this machine can use, what the others lack, and what would
+// make them slow.
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/multipeer/multipeer/internal/probe"
+	"github.com/multipeer/multipeer/topology"
+)
+
+// A Report is the result of an examination.
+type Report struct {
+	GPUs       int         `json:"gpus"`
+	Driver     string      `json:"driver,omitempty"`
+	Transports []Transport `json:"transports"`
+	// Slow lists what would slow a job down, and Unchecked what could not be looked at.
+	Slow      []Finding `json:"slow"`
+	Unchecked []Finding `json:"unchecked"`
+	Warnings  []string  `json:"warnings,omitempty"`
+}
+
+// A Transport is the verdict on one way of reaching a peer.
+type Transport struct {
+	Name   string `json:"name"`
+	Usable bool   `json:"usable"`
+	// MachineReady reports whether the machine and the settings have all that the transport needs,
+	// even if this build lacks its code.
+	MachineReady bool      `json:"machine_ready"`
+	Detail       string    `json:"detail,omitempty"`
+	Missing      []Finding `json:"missing"`
+}
+
+// A Finding is a problem and what to do about it.
+type Finding struct {
+	Problem string `json:"problem"`
+	Remedy  string `json:"remedy"`
+}
+
+// notBuilt is what stands between a ready machine and each network transport.
+var notBuilt = Finding{
+	"this build plans the network transports but cannot carry data over them",
+	"keep a job within one host or one NVLink fabric",
+}
+
+type examination struct {
+	sys      probe.System
+	settings topology.Settings
+	machine  *topology.Machine
+	cudaErr  error
+}
+
+// Examine looks at this machine, with the settings in the environment. cudaErr is why CUDA offers no
+// GPU to this process, or nil. The only errors are unreadable settings and the end of ctx.
+func Examine(ctx context.Context, cudaErr error) (*Report, error) {
+	settings, err := topology.Settings{}.WithEnv()
+	if err != nil {
+		return nil, err
+	}
+	machine, err := topology.Probe(ctx, settings)
+	if err != nil {
+		return nil, err
+	}
+	e := &examination{probe.From(ctx), settings, machine, cudaErr}
+	r := &Report{GPUs: len(machine.GPUs), Warnings: machine.Warnings}
+	if lib, err := e.sys.NVML(); err == nil {
+		r.Driver, _ = lib.DriverVersion() // only shown
+	}
+	r.Transports = []Transport{
+		verdict("self", "", nil),
+		verdict("nvl", e.mappedDetail(), e.mappingNeeds()),
+		verdict("mnnvl", e.fabricDetail(), e.fabricNeeds()),
+		e.network(topology.IBGDA, e.nicDetail(isMLX5), e.ibgdaNeeds()),
+		e.network(topology.Verbs, e.nicDetail(func(topology.NIC) bool { return true }), e.verbsNeeds()),
+		e.network(topology.TCP, "", nil),
+	}
+	r.Slow, r.Unchecked = e.slowness()
+	return r, nil
+}
+
+func verdict(name, detail string, missing []Finding) Transport {
+	ready := len(missing) == 0
+	return Transport{name, ready, ready, detail, append([]Finding{}, missing...)}
+}
+
+func (e *examination) network(name topology.Transport, detail string, missing []Finding) Transport {
+	if len(e.settings.Networks) > 0 && !slices.Contains(e.settings.Networks, name) {
+		missing = append(missing, Finding{"MULTIPEER_NETWORK leaves it out", fmt.Sprintf("add %s to the variable, or unset it", name)})
+	}
+	t := verdict(string(name), detail, missing)
+	t.Usable, t.Missing = false, append([]Finding{notBuilt}, t.Missing...)
+	return t
+}
+
+func (e *examination) mappedDetail() string {
+	linked := slices.ContainsFunc(e.machine.Links, func(row []topology.Path) bool {
+		return slices.ContainsFunc(row, func(p topology.Path) bool { return p.NVLinks() > 0 })
+	})
+	switch n := len(e.machine.GPUs); {
+	case e.cudaErr != nil:
+		return fmt.Sprintf("shared memory on the host device only (%v)", e.cudaErr)
+	case e.machine.NVLinkFullMesh:
+		return fmt.Sprintf("NVLink between all %d GPUs", n)
+	case linked:
+		return fmt.Sprintf("NVLink between some of the %d GPUs; see multipeer topo", n)
+	case n > 1:
+		return "no NVLink; PCIe where the GPUs have peer access"
+	}
+	return "between ranks that share a GPU"
+}
+
+func (e *examination) fabricDetail() string {
+	var fabrics []string
+	for _, gpu := range e.machine.GPUs {
+		if name := gpu.Fabric.String(); gpu.Fabric.Valid() && !slices.Contains(fabrics, name) {
+			fabrics = append(fabrics, name)
+		}
+	}
+	return strings.Join(fabrics, "; ")
+}
+
+func (e *examination) nicDetail(fits func(topology.NIC) bool) string {
+	var names []string
+	for _, nic := range e.machine.NICs {
+		if nic.Unusable == "" && fits(nic) {
+			names = append(names, nic.Label())
+		}
+	}
+	return strings.Join(names, ", ")
+}
+
+func isMLX5(nic topology.NIC) bool { return nic.Driver == "mlx5_core" }
