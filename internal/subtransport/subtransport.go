@@ -1,0 +1,79 @@
+// Package subtransport is the contract between package transport and the packages that each
+// connect one type of peer.
+//
+// The transport connects them best first. Each takes the peers that the plan gives to its type, and
+// a pair that it demotes is in the plan of the next. The transport calls them one at a time.
+package subtransport
+
+import (
+	"context"
+	"encoding/json"
+	"log/slog"
+	"time"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/control"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/topology"
+)
+
+// A Job is what a sub-transport borrows from its transport.
+type Job struct {
+	Rank    int
+	Device  *device.Device
+	Plane   *control.Plane
+	Shape   layout.Shape
+	Timeout time.Duration // of set-up
+	Log     *slog.Logger
+}
+
+// A Resource is memory that is given up in two steps, because some must not be freed while a peer
+// maps it. Both steps may be repeated, and need the rank's kernels to have ended.
+type Resource interface {
+	// Unmap lets go of the peers' memory.
+	Unmap() error
+	// Free releases the rank's own.
+	Free() error
+}
+
+// A Connector connects the peers of one type.
+type Connector interface {
+	// Connect is collective: every rank calls it, with or without peers of this type. It returns the
+	// rank's pairs that could not be connected, and the other end of each reports it in the same
+	// words. What a failed Connect has made is released like the rest, through the Resource.
+	Connect(ctx context.Context, plan *topology.Plan) ([]topology.Demotion, error)
+
+	// Fill writes the addresses of the connected peers into the table that kernels read.
+	Fill(peers []layout.Peer)
+
+	Resource
+}
+
+// A Mapper is the Connector of mapped peers. It allocates windows, because how memory can be mapped
+// is fixed when it is allocated, while a NIC can register any.
+type Mapper interface {
+	Connector
+
+	// Alloc returns zeroed memory that every connected peer can map. It is not collective.
+	Alloc(size int) (Memory, error)
+
+	// Loans tells of mappings that do not keep their memory alive, so that its owner may call Free only
+	// after its peers have called Unmap: whether the job has any, on which all ranks agree, and whether
+	// a peer's kernels can have one of this rank's memory.
+	Loans() (inJob, own bool)
+}
+
+// Memory is one rank's part of a window, and its mappings of the other parts.
+type Memory interface {
+	Ptr() device.Ptr
+
+	// Offer returns what peers need to reach this part. It holds until Withdraw.
+	Offer() (json.RawMessage, error)
+	Withdraw()
+
+	// Map maps the parts of the connected peers from all ranks' offers, and writes their addresses
+	// into bases. Both slices are indexed by rank.
+	Map(ctx context.Context, offers []json.RawMessage, bases []uint64) error
+
+	Resource
+}

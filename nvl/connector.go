@@ -1,0 +1,120 @@
+package nvl
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/fdpass"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/subtransport"
+	"github.com/multipeer/multipeer/topology"
+)
+
+// connector is the [subtransport.Mapper].
+type connector struct {
+	*subtransport.Job
+	result  *Transport
+	allowed []Sharing // all, if empty
+
+	plan    *topology.Plan
+	planned []int // the peers that have an inbox here, connected or not
+	arena   *attempt
+	lends   bool // some rank of the job has exported memory by IPC
+
+	regions map[*region]struct{} // all that are not yet freed
+	server  *fdpass.Server       // started by the first descriptor
+	stalled []*device.Stream     // of trials that did not end in time
+}
+
+// peersOf returns the peers that the plan gives to a rank, in the order of their inboxes.
+func (c *connector) peersOf(rank int) []int {
+	return slices.DeleteFunc(c.plan.NVLRanks(rank), func(r int) bool { return r == rank })
+}
+
+func (c *connector) Connect(ctx context.Context, plan *topology.Plan) ([]topology.Demotion, error) {
+	c.plan = plan
+	c.planned = c.peersOf(c.Rank)
+
+	c.arena = c.newAttempt(c.planned)
+	allocErr := c.arena.allocate(c.wantedWays())
+	verdicts, err := c.arena.run(ctx, allocErr)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.fallBackOnIPC(ctx, verdicts); err != nil {
+		return nil, err
+	}
+
+	var demotions []topology.Demotion
+	for _, peer := range c.planned {
+		p := c.arena.pairs[peer]
+		why := strings.Join(p.setbacks, "; ")
+		if p.state != connected {
+			demotions = append(demotions, topology.Demotion{A: c.Rank, B: peer, Cause: why})
+			continue
+		}
+		c.result.paths[peer] = path{way: p.way(), fallback: why}
+		c.result.ranks = append(c.result.ranks, peer)
+		c.Log.Debug("mapped a peer", "peer", peer, "sharing", p.way(), "fallback", why)
+	}
+	slices.Sort(c.result.ranks)
+	return demotions, nil
+}
+
+// wantedWays returns the ways that could serve one of the planned peers.
+func (c *connector) wantedWays() []Sharing {
+	var local, fabric bool
+	for _, peer := range c.planned {
+		pair := c.plan.Pair(c.Rank, peer)
+		local, fabric = local || pair.Local, fabric || pair.Fabric
+	}
+	// Within a host a fabric handle needs an IMEX channel but no fabric, so it can replace a descriptor.
+	fabric = fabric || local && !c.canUse(FD)
+	return slices.DeleteFunc(slices.Clone(allWays), func(way Sharing) bool {
+		return way == Fabric && !fabric || way != Fabric && !local
+	})
+}
+
+func (c *connector) Fill(peers []layout.Peer) {
+	for peer := range c.result.paths {
+		p, entry := c.arena.pairs[peer], &peers[peer]
+		entry.Inbox, entry.Outbox, entry.State = uint64(p.inbox), uint64(p.outbox), uint64(p.inbox.Add(c.Shape.InboxBytes()))
+	}
+}
+
+func (c *connector) Loans() (inJob, own bool) {
+	return c.lends, slices.ContainsFunc(c.planned, func(peer int) bool { return c.result.Sharing(peer) == IPC })
+}
+
+// tolerate logs a failure to release something that is no longer needed. The pairs are none the worse.
+func (c *connector) tolerate(err error) {
+	if err != nil {
+		c.Log.Warn("could not release a resource of set-up", "error", err)
+	}
+}
+
+func (c *connector) Unmap() error {
+	var errs []error
+	for _, stream := range c.stalled {
+		errs = append(errs, stream.Close())
+	}
+	c.stalled = nil
+	for r := range c.regions {
+		errs = append(errs, r.Unmap())
+	}
+	if c.server != nil {
+		errs = append(errs, c.server.Close())
+	}
+	return errors.Join(errs...)
+}
+
+func (c *connector) Free() error {
+	var errs []error
+	for r := range c.regions {
+		errs = append(errs, r.Free())
+	}
+	return errors.Join(errs...)
+}

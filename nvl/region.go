@@ -1,0 +1,125 @@
+package nvl
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/fdpass"
+	"github.com/multipeer/multipeer/internal/share"
+)
+
+// A region is one shareable allocation of this rank, with its mappings of the peers' counterparts.
+type region struct {
+	owner   *connector
+	memory  *share.Memory
+	mapped  map[int]*share.Memory // by peer
+	offered map[fdpass.Ticket]*os.File
+}
+
+// A handle lets a peer map a region in one way.
+type handle struct {
+	Memory share.Handle  `json:"memory"`
+	Ticket fdpass.Ticket `json:"ticket,omitzero"` // stands in for Memory.File
+}
+
+// newRegion allocates zeroed memory that can be exported in all the given ways.
+func (c *connector) newRegion(size int, ways []Sharing) (*region, error) {
+	var methods []share.Method
+	for _, way := range ways {
+		if way != Direct {
+			methods = append(methods, share.Method(way))
+		}
+	}
+	memory, err := share.Alloc(c.Device, size, methods...)
+	if err != nil {
+		return nil, err
+	}
+	r := &region{owner: c, memory: memory, mapped: map[int]*share.Memory{}, offered: map[fdpass.Ticket]*os.File{}}
+	c.regions[r] = struct{}{}
+	return r, nil
+}
+
+func (r *region) Ptr() device.Ptr { return r.memory.Ptr() }
+
+// export returns a handle that holds until Withdraw.
+func (r *region) export(way Sharing) (handle, error) {
+	if way == FD && r.owner.server == nil {
+		server, err := fdpass.Listen()
+		if err != nil {
+			return handle{}, err
+		}
+		r.owner.server = server
+	}
+	exported, err := r.memory.Export(share.Method(way))
+	if err != nil {
+		return handle{}, err
+	}
+	h := handle{Memory: exported}
+	if file := exported.File; file != nil {
+		h.Ticket, h.Memory.File = r.owner.server.Offer(int(file.Fd())), nil
+		r.offered[h.Ticket] = file
+	}
+	return h, nil
+}
+
+// Withdraw closes the exported descriptors. The peers' mappings do not need them.
+func (r *region) Withdraw() {
+	for ticket, file := range r.offered {
+		r.owner.server.Withdraw(ticket)
+		_ = file.Close() // nothing was written through it
+	}
+	clear(r.offered)
+}
+
+// mapPeer maps a peer's region, which must hold at least size bytes.
+func (r *region) mapPeer(ctx context.Context, peer int, h handle, size int) error {
+	if h.Memory.Size < size {
+		return fmt.Errorf("its handle is for %d bytes, not %d", h.Memory.Size, size)
+	}
+	if h.Memory.Method == share.FD {
+		fd, err := fdpass.Fetch(ctx, h.Ticket)
+		if err != nil {
+			return err
+		}
+		h.Memory.File = os.NewFile(uintptr(fd), "peer memory")
+		defer h.Memory.File.Close()
+	}
+	memory, err := share.Import(r.owner.Device, h.Memory)
+	if err != nil {
+		return err
+	}
+	r.mapped[peer] = memory
+	return nil
+}
+
+func (r *region) unmapPeer(peer int) error {
+	memory, ok := r.mapped[peer]
+	if !ok {
+		return nil
+	}
+	delete(r.mapped, peer)
+	if err := memory.Close(); err != nil {
+		return fmt.Errorf("cannot unmap rank %d's memory: %w", peer, err)
+	}
+	return nil
+}
+
+func (r *region) Unmap() error {
+	r.Withdraw()
+	var errs []error
+	for peer := range r.mapped {
+		errs = append(errs, r.unmapPeer(peer))
+	}
+	return errors.Join(errs...)
+}
+
+func (r *region) Free() error {
+	if _, live := r.owner.regions[r]; !live {
+		return nil
+	}
+	delete(r.owner.regions, r)
+	return errors.Join(r.Unmap(), r.memory.Close())
+}

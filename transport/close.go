@@ -1,0 +1,107 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+)
+
+// maxCloseWait is far more than aborted kernels need to end, even those that take turns on a GPU.
+const maxCloseWait = 10 * time.Second
+
+// closeWait is how long Close may take.
+func (t *MultiPeerTransport) closeWait() time.Duration { return min(maxCloseWait, t.config.Timeout) }
+
+// Close releases the transport and its windows. It is not collective, and is no fault of this rank
+// unless it cuts a kernel's wait or a collective call short. Peers keep what they have mapped, so
+// they can still receive what this rank has sent.
+//
+// It first makes the waits of this rank's kernels fail, and frees nothing until all kernels that
+// were launched through the device have ended. If they outlast ten seconds, or Config.Timeout if that
+// is less, Close returns an error and the release goes on behind it. Close may be called again, and
+// then waits again.
+//
+// Memory that was shared by [nvl.IPC] may be freed only after the peers have let go of it. Where
+// they do not all close within half that time, or the transport has failed, it stays allocated until
+// the process ends, with a warning.
+func (t *MultiPeerTransport) Close() error {
+	t.closing.Do(func() {
+		t.health.poll()
+		t.health.fail(ErrClosed)
+		go func() {
+			defer close(t.released)
+			t.closeErr = t.release()
+		}()
+	})
+	timer := time.NewTimer(t.closeWait())
+	defer timer.Stop()
+	select {
+	case <-t.released:
+		return t.closeErr
+	case <-timer.C:
+		return fmt.Errorf("rank %d: kernels still run on its device %v after Close; the transport's memory is released when they end",
+			t.job.Rank, t.closeWait())
+	}
+}
+
+// release works on a transport at any point of its set-up, and goes on past errors.
+func (t *MultiPeerTransport) release() error {
+	t.turn <- struct{}{} // for good; its holder's context has ended with the transport
+	var errs []error
+	if t.mapper != nil {
+		errs = append(errs, t.job.Device.Sync(context.Background()))
+		t.health.poll()
+	}
+	for w := range t.windows {
+		w.freed.Store(true)
+	}
+	for _, c := range t.connectors {
+		errs = append(errs, c.Unmap())
+	}
+	unused := t.leave()
+	errs = append(errs, t.health.detach())
+	if !unused {
+		t.job.Log.Warn("memory shared by legacy IPC stays allocated until the process ends, because peers may still use it")
+		return t.closeError(errs)
+	}
+
+	for w := range t.windows {
+		errs = append(errs, w.free())
+	}
+	for _, c := range t.connectors {
+		errs = append(errs, c.Free())
+	}
+	if t.tables != nil {
+		errs = append(errs, t.tables.Free())
+	}
+	if t.job.Device != t.config.Device {
+		errs = append(errs, t.job.Device.Close())
+	}
+	return t.closeError(errs)
+}
+
+// leave closes the control plane, and reports whether the rank's memory may be freed.
+func (t *MultiPeerTransport) leave() (unused bool) {
+	plane := t.job.Plane
+	defer plane.Close()
+	if t.mapper == nil {
+		return true
+	}
+	inJob, own := t.mapper.Loans()
+	if !inJob {
+		return true
+	}
+	// A deadline on the step would blame the ranks that are still at work. Closing under it does not.
+	giveUp := time.AfterFunc(t.closeWait()/2, func() { _ = plane.Close() })
+	defer giveUp.Stop()
+	err := plane.Agree(context.Background(), "Close", nil)
+	return err == nil || !own
+}
+
+func (t *MultiPeerTransport) closeError(errs []error) error {
+	if err := errors.Join(errs...); err != nil {
+		return fmt.Errorf("rank %d: closing the transport: %w", t.job.Rank, err)
+	}
+	return nil
+}

@@ -1,0 +1,124 @@
+package transport
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/nvl"
+	"github.com/multipeer/multipeer/topology"
+)
+
+// NoTimeout, as [Config.WaitTimeout], lets a wait last until it succeeds or the transport fails.
+const NoTimeout time.Duration = -1
+
+// Config adjusts a transport. The zero Config works: a zero field takes the value of the variable
+// named beside it, or else its default.
+type Config struct {
+	// Device is the caller's own device, which must stay open until Close has returned nil. If it is
+	// nil, the transport opens one and closes it.
+	Device *device.Device
+	// DeviceKind is the kind to open: by default CUDA where there is a GPU. MULTIPEER_DEVICE.
+	DeviceKind device.Kind
+	// GPU names the GPU to open, by ordinal or UUID. By default the rank's number on its host chooses.
+	GPU string
+
+	// The next four size the memory of each mapped pair, and must be equal on all ranks. The defaults
+	// need under 8 MiB for each peer.
+
+	// Channels is the number of independent, ordered streams to each peer: 16 by default.
+	Channels int
+	// Signals is the number of signals that each peer can raise on this rank: 256 by default.
+	Signals int
+	// Barriers is the number of independent barriers: 256 by default.
+	Barriers int
+	// StagingBytes is the size of each channel's buffer for large sends, a multiple of 1 KiB: 440 KiB
+	// by default.
+	StagingBytes int
+
+	// Timeout bounds New and Exchange, and is the silence after which a rank counts as lost: two
+	// minutes by default. MULTIPEER_TIMEOUT.
+	Timeout time.Duration
+	// WaitTimeout bounds a wait on a live peer, in a kernel or in a later collective call: ten minutes
+	// by default, or [NoTimeout]. MULTIPEER_WAIT_TIMEOUT.
+	WaitTimeout time.Duration
+
+	// Topology holds this rank's wishes for the plan.
+	Topology topology.Settings
+	// Sharing lists the ways in which this rank may share memory: all by default. Their order is
+	// fixed. MULTIPEER_SHARING.
+	Sharing []nvl.Sharing
+
+	// Logger gets warnings and, at lower levels, each choice and step. By default they go to standard
+	// error. MULTIPEER_DEBUG.
+	Logger *slog.Logger
+}
+
+// resolved returns c with every default filled in. The timeouts and the logger are usable even with
+// an error, because the rank must still meet the others to tell them of it.
+func (c Config) resolved() (Config, error) {
+	var errs [5]error
+	if c.Logger == nil {
+		c.Logger, errs[0] = env.Logger()
+	}
+	errs[1] = c.resolveTimeouts()
+	errs[2] = c.resolveSharing()
+	c.Topology, errs[3] = c.Topology.WithEnv()
+
+	shape := layout.DefaultShape()
+	c.Channels = cmp.Or(c.Channels, shape.Channels)
+	c.Signals = cmp.Or(c.Signals, shape.Signals)
+	c.Barriers = cmp.Or(c.Barriers, shape.Barriers)
+	c.StagingBytes = cmp.Or(c.StagingBytes, shape.StagingBytes)
+	if err := c.shape().Validate(); err != nil {
+		errs[4] = fmt.Errorf("its Config has %w", err)
+	}
+	if c.Device != nil && (c.GPU != "" || c.DeviceKind != "") {
+		return c, errors.New("its Config has a Device, and a GPU or DeviceKind too; give one or the other")
+	}
+	return c, errors.Join(errs[:]...)
+}
+
+func (c *Config) resolveTimeouts() error {
+	var errs [2]error
+	switch {
+	case c.Timeout == 0:
+		c.Timeout, errs[0] = env.Timeout.Duration(env.DefaultTimeout)
+	case c.Timeout < 0:
+		c.Timeout, errs[0] = env.DefaultTimeout, fmt.Errorf("its Config has the Timeout %v: use a positive one", c.Timeout)
+	}
+	switch {
+	case c.WaitTimeout == 0:
+		c.WaitTimeout, errs[1] = env.WaitTimeout.DurationOrOff(env.DefaultWaitTimeout)
+		c.WaitTimeout = cmp.Or(c.WaitTimeout, NoTimeout)
+	case c.WaitTimeout < NoTimeout:
+		errs[1] = fmt.Errorf("its Config has the WaitTimeout %v: use a positive one, or NoTimeout", c.WaitTimeout)
+	}
+	return errors.Join(errs[:]...)
+}
+
+func (c *Config) resolveSharing() (err error) {
+	if len(c.Sharing) == 0 {
+		c.Sharing, err = env.Parse(env.Sharing, nil, nvl.ParseSharing)
+		return err
+	}
+	var ways []nvl.Sharing
+	for _, way := range c.Sharing {
+		parsed, err := nvl.ParseSharing(string(way))
+		if err != nil {
+			return fmt.Errorf("its Config's Sharing: %w", err)
+		}
+		ways = append(ways, parsed...)
+	}
+	c.Sharing = ways
+	return nil
+}
+
+func (c *Config) shape() layout.Shape {
+	return layout.Shape{Channels: c.Channels, Signals: c.Signals, Barriers: c.Barriers, StagingBytes: c.StagingBytes}
+}

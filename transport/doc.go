@@ -1,0 +1,28 @@
+// Package transport connects the ranks of a job, each pair in the best way that both have, and gives
+// kernels one handle for all peers.
+//
+// A [MultiPeerTransport] lives in four steps:
+//
+//  1. [New] gathers every rank's facts and plans each pair.
+//  2. [MultiPeerTransport.Exchange] connects the pairs and tries each mapping.
+//  3. Kernels move data through [MultiPeerTransport.DeviceHandle] and the transport's windows.
+//  4. [MultiPeerTransport.Close] stops the rank's waiting kernels and releases everything.
+//
+// # Collective calls
+//
+// New, Exchange, NewWindow, [Window.Free], AllGather and Barrier are collective: all ranks make
+// them in the same order. One that fails on a rank fails on all, naming that rank and its cause. One
+// whose context ends leaves the ranks out of step, and so fails the whole transport.
+//
+// # Failure
+//
+// A transport fails for good when a rank dies, falls silent or calls Abort, or a kernel's wait times
+// out. Waits in running kernels then end with a status on all ranks, and Err says who was at fault.
+//
+// # Several ranks in a process
+//
+// Every method may be called from any goroutine, and a process may hold any number of transports, of
+// one job or of several. Allocating or freeing GPU memory can wait for all kernels of the process on
+// that GPU. So a collective call makes its last allocation before it returns on any rank, and ranks
+// may launch kernels that wait for each other straight after it.
+package transport

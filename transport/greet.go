@@ -1,0 +1,87 @@
+package transport
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"github.com/multipeer/multipeer/internal/control"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/probe"
+)
+
+// protocolVersion names the steps of set-up and what travels in them.
+const protocolVersion = 1
+
+// A greeting is the first thing that a rank says. Its fields keep their names in every version, so
+// that ranks of different versions can tell each other so.
+type greeting struct {
+	Protocol int          `json:"protocol"`
+	Layout   int          `json:"layout"`
+	Shape    layout.Shape `json:"shape"`
+	Host     string       `json:"host"`
+}
+
+// commonSettings are the parts of a greeting in which all ranks must agree.
+var commonSettings = []struct {
+	name, remedy string
+	of           func(*greeting) int
+}{
+	{"protocol version", sameRelease, func(g *greeting) int { return g.Protocol }},
+	{"handle version", sameRelease, func(g *greeting) int { return g.Layout }},
+	{"Config.Channels", sameValue, func(g *greeting) int { return g.Shape.Channels }},
+	{"Config.Signals", sameValue, func(g *greeting) int { return g.Shape.Signals }},
+	{"Config.Barriers", sameValue, func(g *greeting) int { return g.Shape.Barriers }},
+	{"Config.StagingBytes", sameValue, func(g *greeting) int { return g.Shape.StagingBytes }},
+}
+
+const (
+	sameRelease = "run one release of multipeer on all ranks"
+	sameValue   = "all ranks must give the same"
+)
+
+// greet checks that the ranks can work together, before any spends time on its device. It returns
+// the number of lower ranks on this host.
+func (t *MultiPeerTransport) greet(ctx context.Context, configErr error) (localRank int, err error) {
+	mine := greeting{
+		Protocol: protocolVersion,
+		Layout:   layout.Version,
+		Shape:    t.job.Shape,
+		Host:     cmp.Or(t.config.Topology.HostID, probe.From(ctx).Files.BootID()),
+	}
+	all, err := control.Gather(ctx, t.job.Plane, "check settings", mine, configErr)
+	if err != nil {
+		return 0, err
+	}
+	for _, setting := range commonSettings {
+		if err := allSame(all, setting.name, setting.of); err != nil {
+			return 0, fmt.Errorf("%w; %s", err, setting.remedy)
+		}
+	}
+	for _, g := range all[:t.job.Rank] {
+		if g.Host == mine.Host {
+			localRank++
+		}
+	}
+	return localRank, nil
+}
+
+// allSame returns an error that names the first rank whose value differs from the most common one.
+func allSame[T any](all []T, what string, value func(*T) int) error {
+	votes := map[int]int{}
+	for rank := range all {
+		votes[value(&all[rank])]++
+	}
+	usual := 0
+	for rank := range all {
+		if votes[value(&all[rank])] > votes[value(&all[usual])] {
+			usual = rank
+		}
+	}
+	for rank := range all {
+		if odd, want := value(&all[rank]), value(&all[usual]); odd != want {
+			return fmt.Errorf("%s is %d on rank %d, but %d on rank %d", what, odd, rank, want, usual)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,83 @@
+package transport
+
+import (
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/multipeer/multipeer/devicehandle"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/topology"
+)
+
+// DeviceHandle returns the argument with which a kernel on this rank's device reaches all peers. It
+// is the same on every call, and valid until Close.
+func (t *MultiPeerTransport) DeviceHandle() (devicehandle.Handle, error) {
+	v, err := t.ready()
+	if err != nil {
+		return devicehandle.Handle{}, err
+	}
+	return devicehandle.Handle(layout.Bytes(v.handle)), nil
+}
+
+// ready returns the view of a transport that is connected and has not failed.
+func (t *MultiPeerTransport) ready() (*view, error) {
+	if err := t.Err(); err != nil {
+		return nil, err
+	}
+	if v := t.view.Load(); v.exchanged {
+		return v, nil
+	}
+	return nil, ErrNotExchanged
+}
+
+var peerTypes = map[topology.Transport]layout.PeerType{
+	topology.Self:  layout.TypeSelf,
+	topology.NVL:   layout.TypeNVL,
+	topology.IBGDA: layout.TypeIBGDA,
+	topology.Verbs: layout.TypeVerbs,
+	topology.TCP:   layout.TypeTCP,
+}
+
+// writeTables puts the rank's state, the peer table and the NVL ranks in one device allocation, and
+// points the handle to them.
+func (t *MultiPeerTransport) writeTables(v *view, peers []layout.Peer) (err error) {
+	if len(v.nvlRanks) > math.MaxUint16 {
+		return fmt.Errorf("it maps %d ranks, and the limit is %d", len(v.nvlRanks), math.MaxUint16)
+	}
+	nvlRanks := make([]int32, len(v.nvlRanks))
+	for i, rank := range v.nvlRanks {
+		nvlRanks[i] = int32(rank)
+	}
+	state := make([]byte, layout.Align) // kernels write it, so it has a cache line of its own
+	copy(state, layout.Bytes(layout.RankState{HostPage: uint64(t.health.buffer.Ptr())}))
+	table := layout.Bytes(peers...)
+	image := slices.Concat(state, table, layout.Bytes(nvlRanks...))
+
+	if t.tables, err = t.job.Device.Alloc(len(image)); err == nil {
+		err = t.tables.Write(0, image)
+	}
+	if err != nil {
+		return fmt.Errorf("cannot put the peer table on its device: %w", err)
+	}
+	base := t.tables.Ptr()
+	v.handle = layout.Handle{
+		Version:      layout.Version,
+		Channels:     uint16(t.config.Channels),
+		Signals:      uint16(t.config.Signals),
+		Barriers:     uint16(t.config.Barriers),
+		Rank:         int32(t.job.Rank),
+		Size:         int32(t.Size()),
+		NVLRank:      uint16(v.nvl.LocalRank(t.job.Rank)),
+		NVLSize:      uint16(len(nvlRanks)),
+		StagingBytes: uint32(t.config.StagingBytes),
+		TimeoutNs:    layout.NoTimeout,
+		State:        uint64(base),
+		Peers:        uint64(base.Add(len(state))),
+		NVLRanks:     uint64(base.Add(len(state) + len(table))),
+	}
+	if t.config.WaitTimeout != NoTimeout {
+		v.handle.TimeoutNs = uint64(t.config.WaitTimeout.Nanoseconds())
+	}
+	return nil
+}

@@ -1,0 +1,144 @@
+package transport
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/nvl"
+	"github.com/multipeer/multipeer/self"
+	"github.com/multipeer/multipeer/topology"
+)
+
+// A view is what a rank knows of its peers. New makes one from the plan and Exchange replaces it;
+// none changes once it is published, so accessors need no lock and outlive Close.
+type view struct {
+	plan     *topology.Plan
+	nvlRanks []int
+
+	exchanged bool // the fields below are set
+	self      *self.Transport
+	nvl       *nvl.Transport
+	subs      []SubTransport
+	connected []bool // by rank
+	demotions []topology.Demotion
+	handle    layout.Handle
+}
+
+// A SubTransport connects the peers of one type: a [*self.Transport] or a [*nvl.Transport].
+type SubTransport interface {
+	// Type returns the type of its peers.
+	Type() topology.Transport
+	// Peers returns the ranks that it has connected, in ascending order.
+	Peers() []int
+}
+
+// Rank returns this rank's number.
+func (t *MultiPeerTransport) Rank() int { return t.job.Rank }
+
+// Size returns the number of ranks.
+func (t *MultiPeerTransport) Size() int { return t.job.Plane.Size() }
+
+// Device returns the device whose kernels may use the handle. Unless it is the caller's own, it is
+// closed with the transport.
+func (t *MultiPeerTransport) Device() *device.Device { return t.job.Device }
+
+// Channels returns the number of channels to each peer.
+func (t *MultiPeerTransport) Channels() int { return t.config.Channels }
+
+// Signals returns the number of signals that each peer can raise.
+func (t *MultiPeerTransport) Signals() int { return t.config.Signals }
+
+// Barriers returns the number of barriers.
+func (t *MultiPeerTransport) Barriers() int { return t.config.Barriers }
+
+// BufferedBytes returns the largest send that completes with no receiver, on an idle channel.
+func (t *MultiPeerTransport) BufferedBytes() int { return t.job.Shape.BufferedBytes() }
+
+// Plan returns the job's plan. Of the pairs that Exchange demoted, it knows only this rank's.
+func (t *MultiPeerTransport) Plan() *topology.Plan { return t.view.Load().plan }
+
+// Facts returns what each rank reported of itself, by rank. The caller must not change it.
+func (t *MultiPeerTransport) Facts() []topology.Facts { return t.Plan().Facts() }
+
+func (t *MultiPeerTransport) inJob(rank int) bool { return 0 <= rank && rank < t.Size() }
+
+func (t *MultiPeerTransport) pair(peer int) topology.Pair {
+	if !t.inJob(peer) {
+		return topology.Pair{Transport: topology.None}
+	}
+	return t.Plan().Pair(t.job.Rank, peer)
+}
+
+// Type returns the transport to a peer, or [topology.None] for a rank outside the job. Like all that
+// is said of peers, it is the plan before Exchange and the outcome after, and both ends agree on it.
+func (t *MultiPeerTransport) Type(peer int) topology.Transport { return t.pair(peer).Transport }
+
+// Link returns what carries the bytes to a peer, or "" for a rank outside the job.
+func (t *MultiPeerTransport) Link(peer int) topology.Link { return t.pair(peer).Link }
+
+// Reason says in words why a peer has its transport, and no better one. It is empty for the rank itself.
+func (t *MultiPeerTransport) Reason(peer int) string {
+	if !t.inJob(peer) {
+		return fmt.Sprintf("the job has no rank %d", peer)
+	}
+	v := t.view.Load()
+	reason := v.plan.Reason(t.job.Rank, peer)
+	if v.exchanged && v.nvl.Fallback(peer) != "" {
+		reason += fmt.Sprintf("; shared by %s (%s)", v.nvl.Sharing(peer), v.nvl.Fallback(peer))
+	}
+	return reason
+}
+
+// Connected reports whether Exchange has connected a peer. Kernels get a status for any other.
+func (t *MultiPeerTransport) Connected(peer int) bool {
+	v := t.view.Load()
+	return v.exchanged && t.inJob(peer) && v.connected[peer]
+}
+
+// Demotions lists the pairs of this rank that were planned as mapped and failed in Exchange. In each,
+// A is this rank.
+func (t *MultiPeerTransport) Demotions() []topology.Demotion {
+	return slices.Clone(t.view.Load().demotions)
+}
+
+// NVLPeers returns the other ranks whose memory this one maps, in ascending order.
+func (t *MultiPeerTransport) NVLPeers() []int {
+	ranks := t.view.Load().nvlRanks
+	me := slices.Index(ranks, t.job.Rank)
+	return slices.Concat(ranks[:me], ranks[me+1:])
+}
+
+// NetworkPeers returns the ranks of type ibgda, verbs or tcp, connected or not, in ascending order.
+func (t *MultiPeerTransport) NetworkPeers() []int {
+	var peers []int
+	plan := t.Plan()
+	for peer := range t.Size() {
+		if kind := plan.Pair(t.job.Rank, peer).Transport; kind == topology.IBGDA || kind == topology.Verbs || kind == topology.TCP {
+			peers = append(peers, peer)
+		}
+	}
+	return peers
+}
+
+// NVLRank returns this rank's number among itself and its NVL peers, by ascending global rank.
+func (t *MultiPeerTransport) NVLRank() int { return slices.Index(t.view.Load().nvlRanks, t.job.Rank) }
+
+// NVLSize counts this rank and its NVL peers.
+func (t *MultiPeerTransport) NVLSize() int { return len(t.view.Load().nvlRanks) }
+
+// Self returns the sub-transport to the rank itself, or nil before Exchange.
+func (t *MultiPeerTransport) Self() *self.Transport { return t.view.Load().self }
+
+// NVL returns the sub-transport to mapped peers, or nil before Exchange.
+func (t *MultiPeerTransport) NVL() *nvl.Transport { return t.view.Load().nvl }
+
+// SubTransport returns the sub-transport that connects a peer, or nil if none does.
+func (t *MultiPeerTransport) SubTransport(peer int) SubTransport {
+	if !t.Connected(peer) {
+		return nil
+	}
+	subs, kind := t.view.Load().subs, t.Type(peer)
+	return subs[slices.IndexFunc(subs, func(sub SubTransport) bool { return sub.Type() == kind })]
+}

@@ -1,0 +1,106 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/multipeer/multipeer/bootstrap"
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/control"
+	"github.com/multipeer/multipeer/internal/subtransport"
+	"github.com/multipeer/multipeer/topology"
+)
+
+var (
+	// ErrNotExchanged is the error of a call that needs connected peers, before Exchange.
+	ErrNotExchanged = errors.New("the transport is not connected yet: call Exchange on all ranks first")
+	// ErrClosed is the error of a call after Close, unless the transport had already failed.
+	ErrClosed = errors.New("the transport is closed")
+)
+
+// A MultiPeerTransport is one rank's connections to all ranks of its job.
+type MultiPeerTransport struct {
+	config Config // with the defaults filled in
+	job    subtransport.Job
+	health *health
+	view   atomic.Pointer[view]
+
+	// turn is held during a collective call, and by Close. It guards the fields below it.
+	turn       chan struct{}
+	connectors []subtransport.Connector // best first
+	mapper     subtransport.Mapper
+	tables     *device.Buffer
+	windows    map[*Window]struct{}
+	lastWindow int
+
+	closing  sync.Once
+	released chan struct{}
+	closeErr error // valid once released is closed
+}
+
+// New meets the other ranks, opens the device, and plans how each pair of ranks will communicate.
+// It is collective. The caller keeps boot, and may close it once New has returned.
+func New(ctx context.Context, boot bootstrap.Bootstrap, config Config) (*MultiPeerTransport, error) {
+	if boot == nil {
+		return nil, errors.New("transport.New needs a Bootstrap: see bootstrap.FromEnv")
+	}
+	config, configErr := config.resolved()
+	ctx, cancel := context.WithTimeout(ctx, config.Timeout)
+	defer cancel()
+
+	log := config.Logger.With("rank", boot.Rank())
+	plane, err := control.Join(ctx, boot, control.Options{Timeout: config.Timeout, Logger: config.Logger})
+	if err != nil {
+		return nil, errors.Join(configErr, err)
+	}
+	t := &MultiPeerTransport{
+		config:   config,
+		job:      subtransport.Job{Rank: plane.Rank(), Device: config.Device, Plane: plane, Shape: config.shape(), Timeout: config.Timeout, Log: log},
+		health:   newHealth(plane),
+		turn:     make(chan struct{}, 1),
+		windows:  map[*Window]struct{}{},
+		released: make(chan struct{}),
+	}
+	if err := t.discover(ctx, boot, configErr); err != nil {
+		return nil, errors.Join(err, t.Close())
+	}
+	return t, nil
+}
+
+func (t *MultiPeerTransport) discover(ctx context.Context, boot bootstrap.Bootstrap, configErr error) error {
+	localRank, err := t.greet(ctx, configErr)
+	if err != nil {
+		return err
+	}
+	if known, ok := bootstrap.LocalRank(boot); ok {
+		localRank = known
+	}
+	mine, err := t.openDevice(ctx, localRank)
+	facts, err := control.Gather(ctx, t.job.Plane, "gather facts", mine, err)
+	if err != nil {
+		return err
+	}
+	plan, err := topology.NewPlan(facts)
+	if err != nil {
+		return err
+	}
+	t.view.Store(&view{plan: plan, nvlRanks: plan.NVLRanks(t.job.Rank)})
+	return nil
+}
+
+// openDevice makes the rank's device ready, and returns its facts.
+func (t *MultiPeerTransport) openDevice(ctx context.Context, localRank int) (_ topology.Facts, err error) {
+	if t.job.Device == nil {
+		t.job.Device, err = device.Open(device.Options{Kind: t.config.DeviceKind, GPU: t.config.GPU, LocalRank: localRank})
+		if err != nil {
+			return topology.Facts{}, fmt.Errorf("cannot open its device: %w", err)
+		}
+	}
+	if err := t.health.attach(t.job.Device); err != nil {
+		return topology.Facts{}, err
+	}
+	return topology.Gather(ctx, t.job.Device, t.config.Topology)
+}

@@ -1,0 +1,176 @@
+package transport
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/devicehandle"
+	"github.com/multipeer/multipeer/internal/control"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/subtransport"
+)
+
+// maxWindowBytes is far above any device's memory, and keeps sums of sizes from overflowing.
+const maxWindowBytes = 1 << 48
+
+// A Window is memory of equal size on every rank, which peers reach by offset. As an argument of a
+// launch it arrives in the kernel as a multipeer::Window.
+type Window struct {
+	transport *MultiPeerTransport
+	serial    int // counts the transport's windows, so it is equal on all ranks
+	arg       layout.Window
+	freed     atomic.Bool
+
+	memory subtransport.Memory
+	bases  *device.Buffer
+}
+
+type windowOffer struct {
+	Bytes  int             `json:"bytes"`
+	Mapped json.RawMessage `json:"mapped"`
+}
+
+// NewWindow allocates a zeroed window. It is collective, and when it returns on one rank, that rank's
+// kernels may use the part of every connected peer.
+//
+// Sizes that differ, or no memory on one rank, are an error on all, after which the transport still
+// works. A window is a device allocation on each rank and a mapping on each of its peers, so a few
+// large ones cost less than many small ones.
+func (t *MultiPeerTransport) NewWindow(ctx context.Context, bytes int) (*Window, error) {
+	w := &Window{transport: t}
+	err := t.collective(ctx, t.config.WaitTimeout, func(ctx context.Context) error {
+		v, err := t.ready()
+		if err != nil {
+			return err
+		}
+		t.lastWindow++
+		w.serial, w.arg.Owner, t.windows[w] = t.lastWindow, v.handle.State, struct{}{}
+		if err := w.connect(ctx, bytes); err != nil {
+			if undoErr := w.release(ctx); undoErr != nil {
+				t.job.Log.Debug("what is left of a failed window stays until Close", "error", undoErr)
+			}
+			return err
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return w, nil
+}
+
+func (w *Window) connect(ctx context.Context, bytes int) error {
+	t := w.transport
+	mine, err := w.allocate(bytes)
+	if w.memory != nil {
+		defer w.memory.Withdraw()
+	}
+	offers, err := control.Gather(ctx, t.job.Plane, "NewWindow", mine, err)
+	if err != nil {
+		return err
+	}
+	if err := allSame(offers, "a window's size", func(o *windowOffer) int { return o.Bytes }); err != nil {
+		return fmt.Errorf("%w; %s", err, sameValue)
+	}
+
+	mapped := make([]json.RawMessage, len(offers))
+	for rank, offer := range offers {
+		mapped[rank] = offer.Mapped
+	}
+	bases := make([]uint64, len(offers))
+	bases[t.job.Rank] = w.arg.Local
+	if err = w.memory.Map(ctx, mapped, bases); err == nil {
+		err = w.bases.Write(0, layout.Bytes(bases...))
+	}
+	return t.job.Plane.Agree(ctx, "map a window", err)
+}
+
+func (w *Window) allocate(bytes int) (offer windowOffer, err error) {
+	t := w.transport
+	if bytes < 1 || bytes > maxWindowBytes {
+		return offer, fmt.Errorf("a window of %d bytes: use 1 to %d", bytes, maxWindowBytes)
+	}
+	if w.memory, err = t.mapper.Alloc(bytes); err == nil {
+		w.bases, err = t.job.Device.Alloc(8 * t.Size())
+	}
+	if err != nil {
+		return offer, fmt.Errorf("cannot allocate a window of %d bytes: %w", bytes, err)
+	}
+	w.arg.Local, w.arg.Bytes, w.arg.Bases = uint64(w.memory.Ptr()), uint64(bytes), uint64(w.bases.Ptr())
+	offer.Bytes = bytes
+	offer.Mapped, err = w.memory.Offer()
+	return offer, err
+}
+
+// Ptr returns the address of this rank's part.
+func (w *Window) Ptr() device.Ptr { return device.Ptr(w.arg.Local) }
+
+// Size returns the size of each rank's part, in bytes.
+func (w *Window) Size() int { return int(w.arg.Bytes) }
+
+// Handle returns the window as a kernel takes it. After Free or Close, it is one on which every
+// device call gives a status.
+func (w *Window) Handle() devicehandle.Window {
+	if w.freed.Load() {
+		return devicehandle.Window{}
+	}
+	return devicehandle.Window(layout.Bytes(w.arg))
+}
+
+// KernelArg returns the bytes of [Window.Handle], so that the window itself can be given to a launch.
+func (w *Window) KernelArg() []byte { return w.Handle().KernelArg() }
+
+// Free releases the window. It is collective, and first waits for the kernels that every rank has
+// launched through its device. A second call does nothing. Close frees all windows that are left.
+func (w *Window) Free(ctx context.Context) error {
+	t := w.transport
+	if w.freed.Load() {
+		return nil
+	}
+	return t.collective(ctx, t.config.WaitTimeout, func(ctx context.Context) error {
+		if w.freed.Load() {
+			return nil
+		}
+		serials, err := control.Gather(ctx, t.job.Plane, "Free", w.serial, t.job.Device.Sync(ctx))
+		if err != nil {
+			return err
+		}
+		if err := allSame(serials, "the number of the window to free", func(serial *int) int { return *serial }); err != nil {
+			return fmt.Errorf("%w; all ranks must free their windows in the same order", err)
+		}
+		return w.release(ctx)
+	})
+}
+
+// release is collective, and needs the kernels of all ranks to be done with the window. If the ranks
+// cannot agree that it is unmapped, the rest is left to Close.
+func (w *Window) release(ctx context.Context) error {
+	plane := w.transport.job.Plane
+	w.freed.Store(true)
+	var unmapErr error
+	if w.memory != nil {
+		unmapErr = w.memory.Unmap()
+	}
+	if err := plane.Agree(ctx, "unmap a window", unmapErr); err != nil {
+		return err
+	}
+	// Freeing can wait for the kernels of other ranks in this process, so none may launch more yet.
+	return plane.Agree(ctx, "free a window", w.free())
+}
+
+func (w *Window) free() error {
+	w.freed.Store(true)
+	delete(w.transport.windows, w)
+	var errs []error
+	if w.memory != nil {
+		errs = append(errs, w.memory.Free())
+	}
+	if w.bases != nil {
+		errs = append(errs, w.bases.Free())
+	}
+	return errors.Join(errs...)
+}
