@@ -19,8 +19,11 @@ import (
 	"github.com/multipeer/multipeer/internal/rendezvous"
 )
 
-// rivalLimit is how long a rank 0 that finds its port taken tries to talk to the holder.
-const rivalLimit = time.Second
+const (
+	// rivalLimit is how long a rank 0 that finds its port taken tries to talk to the holder.
+	rivalLimit    = time.Second
+	maxDescriptor = 1 << 30
+)
 
 // An address is a meeting place that every rank knows beforehand.
 type address struct {
@@ -31,11 +34,19 @@ type address struct {
 
 func parseAddress(s string) (address, error) {
 	host, portText, err := net.SplitHostPort(strings.TrimPrefix(s, "tcp://"))
-	port, portErr := strconv.ParseUint(portText, 10, 16)
-	if err != nil || portErr != nil || port == 0 || !plausibleHost(host) {
+	port, portErr := parsePort(portText)
+	if err != nil || portErr != nil || !plausibleHost(host) {
 		return address{}, errors.New("want rank 0's host and a port from 1 to 65535, as node-a:7000 or [fd00::1]:7000")
 	}
-	return address{host: host, port: int(port)}, nil
+	return address{host: host, port: port}, nil
+}
+
+func parsePort(s string) (int, error) {
+	port, err := strconv.ParseUint(s, 10, 16)
+	if err != nil || port == 0 {
+		return 0, errors.New("want a port from 1 to 65535")
+	}
+	return int(port), nil
 }
 
 func plausibleHost(host string) bool {
@@ -83,8 +94,8 @@ func (a address) hostAt(ctx context.Context, r rendezvous.Rank, l *net.TCPListen
 }
 
 func (a address) listen(ctx context.Context) (*net.TCPListener, error) {
-	if env.ListenFD.IsSet() {
-		return inheritedListener()
+	if l, err := inheritedListener(a.port); l != nil || err != nil {
+		return l, err
 	}
 	if strings.EqualFold(a.host, "localhost") {
 		a.host = netaddr.Loopback.String()
@@ -122,15 +133,13 @@ func (a address) explain(ctx context.Context, r rendezvous.Rank, err error) erro
 	return fmt.Errorf("rank 0: cannot listen at %v: %w; name a free port of its host in %s", a, err, env.Addr)
 }
 
-// inheritedListener returns a copy of the listener that a parent opened for rank 0. The original stays
-// open, for later meetings of this process.
-func inheritedListener() (*net.TCPListener, error) {
-	fd, err := env.ListenFD.Int(0, 0, 1<<30)
-	if err != nil {
+// inheritedListener returns a copy of the listener that a parent opened for rank 0 on the given port. The
+// original stays open, for later meetings of this process. The result is nil if there is none, as when
+// a wrapper has closed the descriptor or used its number for something else.
+func inheritedListener(port int) (*net.TCPListener, error) {
+	fd, err := env.ListenFD.Int(-1, 0, maxDescriptor)
+	if err != nil || listeningPort(fd) != port {
 		return nil, err
-	}
-	if listening, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ACCEPTCONN); err != nil || listening == 0 {
-		return nil, env.ListenFD.Errorf("the descriptor is not a listening socket")
 	}
 	unix.CloseOnExec(fd)
 	dup, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
@@ -140,13 +149,20 @@ func inheritedListener() (*net.TCPListener, error) {
 	file := os.NewFile(uintptr(dup), string(env.ListenFD))
 	defer file.Close()
 	l, err := net.FileListener(file)
-	if err != nil {
-		return nil, env.ListenFD.Errorf("%w", err)
+	tcp, _ := l.(*net.TCPListener)
+	return tcp, err
+}
+
+// listeningPort returns the port on which fd listens, or 0.
+func listeningPort(fd int) int {
+	if listening, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ACCEPTCONN); listening == 0 {
+		return 0
 	}
-	tcp, ok := l.(*net.TCPListener)
-	if !ok {
-		_ = l.Close()
-		return nil, env.ListenFD.Errorf("the descriptor is not a TCP socket")
+	switch name, _ := unix.Getsockname(fd); name := name.(type) {
+	case *unix.SockaddrInet4:
+		return name.Port
+	case *unix.SockaddrInet6:
+		return name.Port
 	}
-	return tcp, nil
+	return 0
 }

@@ -25,6 +25,16 @@ type launcher struct {
 // above it, and belongs to the last one that ran.
 var launchers = []launcher{
 	{"MULTIPEER_*", func() bool { return env.Rank.IsSet() || env.Size.IsSet() }, startByHand},
+	{"torchrun", underTorchrun, startTorch},
+	// With LOCAL_RANK these variables were set for each process, by a launcher or a wrapper script.
+	{"RANK and WORLD_SIZE", func() bool { return hasTorchVariables() && torchLocalRank.IsSet() && torchHost.IsSet() }, startTorch},
+	{"Open MPI", underOpenMPI, startOpenMPI},
+	{"Hydra", underHydra, startHydra},
+	{"PMIx", pmixRank.IsSet, startPMIx},
+	{"PMI", pmiFD.IsSet, startOtherPMI},
+	// Without it they may describe a whole pod, in which mpirun then ran.
+	{"RANK and WORLD_SIZE", func() bool { return hasTorchVariables() && (torchHost.IsSet() || !underSrun()) }, startTorch},
+	{"srun", underSrun, startSrun},
 }
 
 func detect() (launcher, bool) {
@@ -107,6 +117,11 @@ func startByHand(ctx context.Context) (*connected, error) {
 	if err != nil {
 		return nil, err
 	}
+	return meetAtAddr(ctx, p)
+}
+
+// meetAtAddr meets at MULTIPEER_ADDR.
+func meetAtAddr(ctx context.Context, p place) (*connected, error) {
 	a, err := env.Parse(env.Addr, address{}, parseAddress)
 	if err != nil {
 		return nil, err

@@ -29,7 +29,7 @@ func meet(ctx context.Context, p place, attend way) (*connected, error) {
 		return nil, fmt.Errorf("rank %d of %d: want a size from 1 to %d and a rank from 0 to one below it", p.rank, p.size, mesh.MaxSize)
 	}
 	log, logErr := env.Logger()
-	timeout, timeoutErr := env.Timeout.Duration(env.DefaultTimeout)
+	timeout, timeoutErr := setUpTimeout()
 	if err := errors.Join(logErr, timeoutErr); err != nil {
 		return nil, fmt.Errorf("rank %d: %w", p.rank, err)
 	}
@@ -56,6 +56,8 @@ func meet(ctx context.Context, p place, attend way) (*connected, error) {
 	}
 	return &connected{mesh: met.Mesh, localRank: p.localRank, addrs: met.Addrs}, nil
 }
+
+func setUpTimeout() (time.Duration, error) { return env.Timeout.Duration(env.DefaultTimeout) }
 
 // asBootstrap keeps a nil pointer from becoming an interface that is not nil.
 func asBootstrap(c *connected, err error) (Bootstrap, error) {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/multipeer/multipeer/internal/env"
 	"github.com/multipeer/multipeer/internal/mesh"
 )
 
@@ -16,7 +15,7 @@ import (
 // connections of its own: it needs neither parent nor the other subsets afterwards, and its errors use
 // its own numbers.
 func Subset(ctx context.Context, parent Bootstrap, ranks []int) (Bootstrap, error) {
-	timeout, err := env.Timeout.Duration(env.DefaultTimeout)
+	timeout, err := setUpTimeout()
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	m, err := mesh.Over(ctx, parent, mesh.Group{Members: ranks, Timeout: timeout, Err: errors.Join(err, checkSubset(parent, ranks))})

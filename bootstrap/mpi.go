@@ -1,0 +1,101 @@
+package bootstrap
+
+import (
+	"context"
+	"errors"
+
+	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/mesh"
+	"github.com/multipeer/multipeer/internal/mpi"
+	"github.com/multipeer/multipeer/internal/pmi"
+	"github.com/multipeer/multipeer/internal/pmix"
+)
+
+const (
+	pmixRank env.Var = "PMIX_RANK"
+
+	ompiRank      env.Var = "OMPI_COMM_WORLD_RANK"
+	ompiSize      env.Var = "OMPI_COMM_WORLD_SIZE"
+	ompiLocalRank env.Var = "OMPI_COMM_WORLD_LOCAL_RANK"
+
+	pmiFD   env.Var = "PMI_FD"
+	pmiPort env.Var = "PMI_PORT"
+	pmiRank env.Var = "PMI_RANK"
+	pmiSize env.Var = "PMI_SIZE"
+
+	hydraLocalRank env.Var = "MPI_LOCALRANKID"
+	hydraLocalSize env.Var = "MPI_LOCALNRANKS"
+)
+
+func underOpenMPI() bool { return ompiRank.IsSet() }
+func underHydra() bool   { return hydraLocalRank.IsSet() && (pmiFD.IsSet() || pmiPort.IsSet()) }
+
+func startOpenMPI(ctx context.Context) (*connected, error) {
+	c, err := startPMIx(ctx)
+	if !errors.Is(err, pmix.ErrNoLibrary) || !env.Addr.IsSet() {
+		return c, err
+	}
+	p, err := readPlace(ompiRank, ompiSize, ompiLocalRank)
+	if err != nil {
+		return nil, err
+	}
+	return meetAtAddr(ctx, p)
+}
+
+func startPMIx(ctx context.Context) (*connected, error) {
+	return startOnBoard(ctx, func(ctx context.Context) (board, place, error) {
+		c, err := pmix.Connect(ctx)
+		if err != nil {
+			return nil, place{}, err
+		}
+		return c, place{rank: c.Rank, size: c.Size, localRank: c.LocalRank, oneHost: c.LocalSize == c.Size}, nil
+	})
+}
+
+func startHydra(ctx context.Context) (*connected, error) {
+	if !pmiFD.IsSet() {
+		return nil, errors.New("PMI_PORT is set without PMI_FD; start mpiexec without -pmi-port")
+	}
+	return startPMI(ctx, hydraLocalRank, func(size int) bool {
+		local, _ := hydraLocalSize.Int(0, 0, mesh.MaxSize)
+		return local == size
+	})
+}
+
+func startOtherPMI(ctx context.Context) (*connected, error) {
+	// Slurm takes one greeting on its socket, which also fixes whether it speaks PMI-1 or PMI-2. Where
+	// there is an MPI library, the socket is left to it.
+	if remembered == nil && underSrun() && mpi.Probe() != mpi.Absent {
+		return startSrun(ctx)
+	}
+	return startPMI(ctx, firstSet(slurmLocalRank, "FLUX_TASK_LOCAL_ID"), func(size int) bool {
+		counts, _ := slurmCounts()
+		return len(counts) == 1 && counts[0] == size
+	})
+}
+
+func startPMI(ctx context.Context, localRank env.Var, oneHost func(size int) bool) (*connected, error) {
+	return startOnBoard(ctx, func(ctx context.Context) (board, place, error) {
+		p, err := readPlace(pmiRank, pmiSize, localRank)
+		if err != nil {
+			return nil, p, err
+		}
+		p.oneHost = oneHost(p.size)
+		fd, err := pmiFD.Int(0, 0, maxDescriptor)
+		if err != nil {
+			return nil, p, err
+		}
+		c, err := pmi.Connect(ctx, fd, mpi.Probe() != mpi.Initialized)
+		return sharedPMI{c}, p, err
+	})
+}
+
+// sharedPMI is a PMI-1 connection that MPI may use too. Once MPI does, it is MPI's to end.
+type sharedPMI struct{ *pmi.Client }
+
+func (s sharedPMI) Leave(ctx context.Context) error {
+	if mpi.Probe() >= mpi.Initialized {
+		return nil
+	}
+	return s.Client.Leave(ctx)
+}

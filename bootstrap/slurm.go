@@ -1,0 +1,108 @@
+package bootstrap
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"hash/fnv"
+	"strconv"
+	"strings"
+
+	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/mesh"
+	"github.com/multipeer/multipeer/internal/netaddr"
+	"github.com/multipeer/multipeer/internal/slurm"
+)
+
+const (
+	slurmRank      env.Var = "SLURM_PROCID"
+	slurmLocalRank env.Var = "SLURM_LOCALID"
+	slurmJob       env.Var = "SLURM_JOB_ID"
+	slurmPorts     env.Var = "SLURM_STEP_RESV_PORTS"
+	slurmTerminal  env.Var = "SLURM_PTY_PORT"
+
+	// firstSpecialStep starts the ids of the batch script and of salloc's shell.
+	firstSpecialStep = 0xfffffff0
+
+	// Derived ports lie below those that Linux hands out to outgoing connections.
+	firstDerivedPort, derivedPorts = 20000, 9000
+)
+
+func slurmStep() env.Var { return firstSet("SLURM_STEP_ID", "SLURM_STEPID") }
+
+// underSrun tells a task of a step from a batch script or an interactive shell, which also have a
+// SLURM_PROCID, and the size of a job whose other ranks nobody starts.
+func underSrun() bool {
+	step, err := strconv.ParseUint(slurmStep().Get(), 10, 32)
+	return slurmRank.IsSet() && err == nil && step < firstSpecialStep && !slurmTerminal.IsSet()
+}
+
+// slurmCounts returns the number of tasks on each node of the step, or nil if Slurm does not tell.
+func slurmCounts() ([]int, error) {
+	return env.Parse(firstSet("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"), nil, slurm.Counts)
+}
+
+func startSrun(ctx context.Context) (*connected, error) {
+	p, a, err := readSrun()
+	if err != nil {
+		return nil, err
+	}
+	return meet(ctx, p, a.meet)
+}
+
+// readSrun finds a meeting place without help from Slurm: on the step's first node, which runs task 0.
+func readSrun() (p place, a address, err error) {
+	if p, err = readSrunPlace(); err != nil {
+		return p, a, err
+	}
+	job := slurmJob.Get() + "." + slurmStep().Get()
+	if env.Addr.IsSet() {
+		a, err = env.Parse(env.Addr, a, parseAddress)
+		a.job = job
+		return p, a, err
+	}
+	list := firstSet("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+	if !list.IsSet() {
+		return p, a, fmt.Errorf("SLURM_STEP_NODELIST is not set; give rank 0's host:port in %s", env.Addr)
+	}
+	hosts, err := env.Parse(list, nil, slurm.Hosts)
+	if err != nil {
+		return p, a, err
+	}
+	a = address{host: hosts[0], job: job}
+	if p.oneHost = len(hosts) == 1; p.oneHost {
+		a.host = netaddr.Loopback.String() // a node's name in Slurm need not resolve
+	}
+	a.port, err = env.Parse(slurmPorts, derivedPort(job), func(ports string) (int, error) {
+		first, _, _ := strings.Cut(strings.ReplaceAll(ports, "-", ","), ",")
+		return parsePort(first)
+	})
+	return p, a, err
+}
+
+func readSrunPlace() (p place, err error) {
+	// The step's variables come first: the job's may describe a larger allocation.
+	size := firstSet("SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS", "SLURM_TASKS_PER_NODE")
+	if !strings.HasSuffix(string(size), "PER_NODE") {
+		return readPlace(slurmRank, cmp.Or(size, "SLURM_STEP_NUM_TASKS"), slurmLocalRank)
+	}
+	counts, err := env.Parse(size, nil, slurm.Counts)
+	if err != nil {
+		return p, err
+	}
+	for _, count := range counts {
+		p.size += count
+	}
+	if p.rank, err = slurmRank.Int(0, 0, p.size-1); err != nil {
+		return p, err
+	}
+	p.localRank, err = slurmLocalRank.Int(unknown, 0, mesh.MaxSize-1)
+	return p, err
+}
+
+// derivedPort gives steps that share a node different ports, with high odds.
+func derivedPort(job string) int {
+	h := fnv.New32a()
+	h.Write([]byte(job))
+	return firstDerivedPort + int(h.Sum32()%derivedPorts)
+}

@@ -1,0 +1,189 @@
+package bootstrap
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/mesh"
+	"github.com/multipeer/multipeer/internal/netaddr"
+	"github.com/multipeer/multipeer/internal/rendezvous"
+	"github.com/multipeer/multipeer/internal/torchstore"
+	"github.com/multipeer/multipeer/internal/wire"
+)
+
+const (
+	torchRank       env.Var = "RANK"
+	torchSize       env.Var = "WORLD_SIZE"
+	torchLocalRank  env.Var = "LOCAL_RANK"
+	torchLocalSize  env.Var = "LOCAL_WORLD_SIZE"
+	torchHost       env.Var = "MASTER_ADDR"
+	torchPort       env.Var = "MASTER_PORT"
+	torchRunID      env.Var = "TORCHELASTIC_RUN_ID"
+	torchAgentStore env.Var = "TORCHELASTIC_USE_AGENT_STORE"
+
+	defaultTorchPort = 29500
+
+	// storeProbeLimit bounds the question whether a port's holder is a store.
+	storeProbeLimit = 2 * time.Second
+	storePause      = 50 * time.Millisecond
+)
+
+func underTorchrun() bool {
+	return torchRank.IsSet() && (torchRunID.IsSet() || torchAgentStore.IsSet())
+}
+
+func hasTorchVariables() bool { return torchRank.IsSet() && torchSize.IsSet() }
+
+func startTorch(ctx context.Context) (*connected, error) {
+	p, err := readPlace(torchRank, torchSize, torchLocalRank)
+	if err != nil {
+		return nil, err
+	}
+	agentStore, err := torchAgentStore.Bool(false)
+	if err != nil {
+		return nil, err
+	}
+	if p.size == 1 || env.Addr.IsSet() {
+		return meetAtAddr(ctx, p)
+	}
+	a := address{host: strings.Trim(torchHost.Get(), "[]"), job: torchRunID.Get()}
+	if !plausibleHost(a.host) {
+		return nil, torchHost.Errorf("want the name or address of rank 0's host, without a port")
+	}
+	if a.port, err = env.Parse(torchPort, defaultTorchPort, parsePort); err != nil {
+		return nil, err
+	}
+	localSize, _ := torchLocalSize.Int(0, 0, mesh.MaxSize)
+	p.oneHost = localSize == p.size || a.loopback()
+	if agentStore {
+		return meet(ctx, p, a.meetThroughStore)
+	}
+	return meet(ctx, p, a.meetAtMasterPort)
+}
+
+// meetAtMasterPort meets at the address itself, unless the program has opened PyTorch's store there.
+func (a address) meetAtMasterPort(ctx context.Context, r rendezvous.Rank) (rendezvous.Result, error) {
+	if r.Rank == 0 {
+		l, err := a.listen(ctx)
+		switch {
+		case err == nil:
+			return a.hostAt(ctx, r, l)
+		case errors.Is(err, syscall.EADDRINUSE) && a.holdsStore(ctx):
+			return a.meetThroughStore(ctx, r)
+		}
+		return rendezvous.Result{}, a.explain(ctx, r, err)
+	}
+	isStore := errors.New("the port holds a store")
+	met, err := rendezvous.Attend(ctx, r, func(ctx context.Context, failed error) (rendezvous.Root, error) {
+		if errors.Is(failed, wire.ErrForeign) && a.holdsStore(ctx) {
+			return rendezvous.Root{}, isStore
+		}
+		return a.root(), nil
+	})
+	if errors.Is(err, isStore) {
+		return a.meetThroughStore(ctx, r)
+	}
+	return met, err
+}
+
+func (a address) holdsStore(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, storeProbeLimit)
+	defer cancel()
+	store, err := torchstore.Dial(ctx, a.String())
+	if err == nil {
+		store.Close()
+	}
+	return err == nil
+}
+
+// meetThroughStore passes a unique id through the store at the address.
+//
+// The store outlives a restart of the ranks. The key cannot carry torchrun's count of restarts, since
+// each node keeps its own and they drift apart. Instead rank 0 blanks the key after its meeting, and in
+// case it was killed before that, the others read the key anew after every failed try.
+func (a address) meetThroughStore(ctx context.Context, r rendezvous.Rank) (rendezvous.Result, error) {
+	store, err := a.dialStore(ctx)
+	if err != nil {
+		return rendezvous.Result{}, fmt.Errorf("rank %d: cannot reach PyTorch's store at %v (%s, %s): %w", r.Rank, a, torchHost, torchPort, err)
+	}
+	defer store.Close()
+	key := "multipeer/" + a.job + "/id"
+	if r.Rank == 0 {
+		return hostThroughStore(ctx, r, store, key)
+	}
+	return rendezvous.Attend(ctx, r, func(ctx context.Context, _ error) (rendezvous.Root, error) {
+		id, err := readID(ctx, store, key)
+		if err != nil {
+			return rendezvous.Root{}, fmt.Errorf("rank 0's address did not reach rank %d through PyTorch's store; check that it starts: %w", r.Rank, err)
+		}
+		root, err := id.root()
+		root.Doubtful = true
+		return root, err
+	})
+}
+
+func (a address) dialStore(ctx context.Context) (*torchstore.Client, error) {
+	for {
+		store, err := torchstore.Dial(ctx, a.String())
+		if !errors.Is(err, syscall.ECONNREFUSED) {
+			return store, err
+		}
+		if stop := pause(ctx); stop != nil {
+			return nil, fmt.Errorf("%w: %w", err, stop)
+		}
+	}
+}
+
+func hostThroughStore(ctx context.Context, r rendezvous.Rank, store *torchstore.Client, key string) (rendezvous.Result, error) {
+	var proven []netip.Addr
+	if used := store.LocalAddr(); r.OneHost {
+		proven = append(proven, netaddr.Loopback)
+	} else if !used.IsLoopback() && used.Zone() == "" {
+		proven = append(proven, used)
+	}
+	root, err := listen(ctx, proven...)
+	if err != nil {
+		return rendezvous.Result{}, err
+	}
+	defer root.Close()
+	if err := store.Set(ctx, key, root.id.text()); err != nil {
+		return rendezvous.Result{}, fmt.Errorf("rank 0: cannot write to PyTorch's store: %w", err)
+	}
+	defer func() {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), leaveLimit)
+		defer cancel()
+		_ = store.Set(ctx, key, "") // readers survive a stale id too
+	}()
+	return root.host(ctx, r)
+}
+
+func readID(ctx context.Context, store *torchstore.Client, key string) (id UniqueID, err error) {
+	for {
+		text, err := store.Get(ctx, key)
+		if err != nil {
+			return id, err
+		}
+		if text != "" {
+			err := id.UnmarshalText([]byte(text))
+			return id, err
+		}
+		if err := pause(ctx); err != nil {
+			return id, err
+		}
+	}
+}
+
+func pause(ctx context.Context) error {
+	select {
+	case <-time.After(storePause):
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
