@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/multipeer/multipeer/internal/env"
 	"github.com/multipeer/multipeer/internal/ui"
 )
 
@@ -28,6 +29,7 @@ type app struct {
 	stdout, stderr io.Writer
 	out, log       *ui.Printer // over stdout and stderr
 	json           bool
+	launched       bool // this is a rank that check or bench started
 }
 
 func (a *app) rootCommand() *cobra.Command {
@@ -38,7 +40,9 @@ func (a *app) rootCommand() *cobra.Command {
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(a.topoCommand(), a.planCommand(), a.doctorCommand())
+	root.PersistentFlags().BoolVar(&a.launched, launchedFlag, false, "")
+	root.PersistentFlags().Lookup(launchedFlag).Hidden = true
+	root.AddCommand(a.checkCommand(), a.benchCommand(), a.runCommand(), a.topoCommand(), a.planCommand(), a.doctorCommand())
 	return root
 }
 
@@ -62,12 +66,14 @@ func execute(ctx context.Context, args []string, stdin io.Reader, stdout, stderr
 	if err = cmp.Or(err, a.out.Err()); err == nil {
 		return exitOK
 	}
-	a.printError(err)
+	if !errors.Is(err, errReported) {
+		a.printError(err)
+	}
 	if !parsed {
 		a.log.Linef(ui.Plain, "See '%s --help'.", cmd.CommandPath())
 		return exitUsage
 	}
-	if errors.As(err, new(inputError)) {
+	if isBadInput(err) {
 		return exitUsage
 	}
 	return exitFailure
@@ -80,6 +86,13 @@ func (e inputError) Unwrap() error { return e.error }
 
 // badInput makes err end the command with exitUsage.
 func badInput(err error) error { return inputError{err} }
+
+func isBadInput(err error) bool {
+	return errors.As(err, new(inputError)) || errors.As(err, new(*env.Error))
+}
+
+// errReported ends the command with exitFailure and no message, which another process prints.
+var errReported = errors.New("failed")
 
 func (a *app) printError(err error) {
 	prefix := "multipeer: "

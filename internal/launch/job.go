@@ -2,6 +2,7 @@
 package launch
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -24,11 +25,32 @@ import (
 // MaxRanks is the most ranks that one machine is asked to run.
 const MaxRanks = 1024
 
+// Hosts is a number of hosts for which ranks pass, in equal consecutive blocks. With 1 they keep
+// their real host.
+type Hosts int
+
+// Split reports whether a job of that many ranks can be divided so.
+func (h Hosts) Split(ranks int) error {
+	if h < 1 || ranks%int(h) != 0 {
+		return fmt.Errorf("cannot split %d ranks into %d equal hosts: choose a number of hosts that divides %[1]d", ranks, h)
+	}
+	return nil
+}
+
+// ID returns the identity of a rank's pretended host, or "" for the real one.
+func (h Hosts) ID(rank, ranks int) string {
+	if h == 1 {
+		return ""
+	}
+	return fmt.Sprint("host", rank*int(h)/ranks)
+}
+
 // Job describes the ranks to start.
 type Job struct {
 	Command []string // the program and its arguments
 	Ranks   int
-	Hosts   int // if above 1, the ranks pass for this many hosts, in equal consecutive blocks
+	Hosts   Hosts
+	Unset   []string // variables that the ranks do not inherit
 
 	// GPUs is the number of GPUs that the ranks spread over, or 0 if they use none. With more ranks
 	// than GPUs they run under MPS where the machine has it.
@@ -50,13 +72,11 @@ func (j Job) Validate() error {
 	switch {
 	case j.Ranks < 1 || j.Ranks > MaxRanks:
 		return fmt.Errorf("cannot start %d ranks: the number must be from 1 to %d", j.Ranks, MaxRanks)
-	case j.Hosts < 1 || j.Ranks%j.Hosts != 0:
-		return fmt.Errorf("cannot split %d ranks into %d equal hosts: choose a number of hosts that divides %[1]d", j.Ranks, j.Hosts)
 	case len(j.Command) == 0:
 		return errors.New("no program to run")
 	}
 	_, err := exec.LookPath(j.Command[0])
-	return err
+	return cmp.Or(j.Hosts.Split(j.Ranks), err)
 }
 
 // Run starts the ranks and returns when they, and all that they started, have ended. It passes
@@ -81,7 +101,7 @@ func (j Job) Run(ctx context.Context) (err error) {
 	defer signal.Stop(signals)
 
 	s := newSupervisor(j)
-	environ := os.Environ()
+	environ := without(os.Environ(), j.Unset...)
 	if j.GPUs > 0 && j.Ranks > j.GPUs {
 		if s.mps, err = openMPS(ctx, environ); err != nil {
 			j.Warnf("%d ranks share %d GPU(s) and will take turns, at milliseconds a message: %v", j.Ranks, j.GPUs, err)
@@ -110,8 +130,8 @@ func (j Job) start(s *supervisor, environ []string) error {
 		cmd := exec.Command(j.Command[0], j.Command[1:]...)
 		// The local rank picks the GPU, and pretended hosts still share this machine's GPUs.
 		cmd.Env = append(slices.Clip(environ), env.Rank.Assign(rank), env.LocalRank.Assign(rank))
-		if j.Hosts > 1 {
-			cmd.Env = append(cmd.Env, env.HostID.Assign(fmt.Sprint("host", rank/(j.Ranks/j.Hosts))))
+		if id := j.Hosts.ID(rank, j.Ranks); id != "" {
+			cmd.Env = append(cmd.Env, env.HostID.Assign(id))
 		}
 		if rank == 0 {
 			cmd.Stdin, cmd.ExtraFiles = j.Stdin, []*os.File{listener}
@@ -137,8 +157,9 @@ func listen() (socket *os.File, addr string, err error) {
 	return socket, listener.Addr().String(), err
 }
 
-func without(environ []string, name string) []string {
+func without(environ []string, names ...string) []string {
 	return slices.DeleteFunc(slices.Clone(environ), func(entry string) bool {
-		return strings.HasPrefix(entry, name+"=")
+		name, _, _ := strings.Cut(entry, "=")
+		return slices.Contains(names, name)
 	})
 }

@@ -1,0 +1,192 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+
+	"github.com/multipeer/multipeer/bootstrap"
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/ui"
+	"github.com/multipeer/multipeer/topology"
+	"github.com/multipeer/multipeer/transport"
+)
+
+// jobFlags are common to check and bench.
+type jobFlags struct {
+	launchFlags
+	device, transport string
+	duration          time.Duration
+	strict            bool
+	factsFile         string
+}
+
+func (a *app) addJobFlags(cmd *cobra.Command, f *jobFlags, ranks int) {
+	f.add(cmd, ranks)
+	flags := cmd.Flags()
+	flags.StringVar(&f.device, "device", "", "run kernels on this `KIND`: auto, cuda or host (default MULTIPEER_DEVICE, or auto)")
+	flags.StringVar(&f.transport, "transport", "auto", "reach every other rank by this `NAME`, or fail: auto, nvl, ibgda, verbs or tcp")
+	flags.DurationVar(&f.duration, "for", 0, "repeat the traffic for this `TIME`, as 30s")
+	flags.BoolVar(&f.strict, "strict", false, "fail if a pair was demoted from its planned transport")
+	flags.StringVar(&f.factsFile, "save-facts", "", "write the ranks' facts to `FILE`, for multipeer plan")
+	a.addJSONFlag(cmd)
+}
+
+// config checks the flags and turns them into a transport's.
+func (f *jobFlags) config() (config transport.Config, err error) {
+	if f.duration < 0 {
+		return config, fmt.Errorf("--for %v: the time cannot be negative", f.duration)
+	}
+	if f.device != "" {
+		if config.DeviceKind, err = device.ParseKind(f.device); err != nil {
+			return config, fmt.Errorf("--device %q: %w", f.device, err)
+		}
+	}
+	config.Topology, err = topology.Settings{Transport: topology.Transport(strings.ToLower(f.transport))}.WithEnv()
+	return config, err
+}
+
+// A job is work that all ranks do together, and that ends in a report of type R.
+type job[R any] struct {
+	*app
+	flags *jobFlags
+	// prepare, if not nil, checks the job's own flags and adjusts the transport to them.
+	prepare func(ranks int, config *transport.Config) error
+	work    func(ctx context.Context, t *transport.MultiPeerTransport, progress func(string, float64)) (*R, error)
+	// verdict returns the report's complaint, or "".
+	verdict func(*R) string
+	print   func(*ui.Printer, *R)
+	// save, if not nil, writes the report's files.
+	save func(*R) error
+
+	sized bool // whether -n was given
+}
+
+// run does the job as one rank if a launcher started this process, and else starts the ranks.
+func (j job[R]) run(cmd *cobra.Command) error {
+	j.sized = cmd.Flags().Changed("ranks")
+	config, err := j.flags.config()
+	switch {
+	case err != nil:
+		return badInput(err)
+	case j.launched:
+		return j.runLaunched(cmd.Context(), config)
+	case !bootstrap.Launched():
+		return j.present(j.launch(cmd.Context(), config))
+	}
+	return j.runRank(cmd.Context(), config, func(rank int, report *R, err error) error {
+		switch {
+		case rank == 0:
+			return j.present(report, err)
+		case err == nil && j.verdict(report) != "":
+			return errReported
+		}
+		return err
+	})
+}
+
+// present prints a job's outcome, and returns the command's.
+func (j job[R]) present(report *R, err error) error {
+	if report == nil {
+		if j.json && !isBadInput(err) {
+			return errors.Join(err, j.result(map[string]any{"ok": false, "error": err.Error()}, nil))
+		}
+		return err
+	}
+	err = errors.Join(err, j.result(report, func(p *ui.Printer) { j.print(p, report) }))
+	if j.save != nil {
+		err = errors.Join(err, j.save(report))
+	}
+	if complaint := j.verdict(report); complaint != "" {
+		err = errors.Join(errors.New(complaint), err)
+	}
+	return err
+}
+
+// runRank does one rank's part, and calls finish once with a report or an error. The rank is -1 if
+// this process never met the others. However it ends, the kernels are aborted and drained first.
+func (j job[R]) runRank(ctx context.Context, config transport.Config, finish func(rank int, report *R, err error) error) error {
+	ctx, stop := signal.NotifyContext(ctx, unix.SIGINT, unix.SIGTERM)
+	defer stop()
+	if !signal.Ignored(unix.SIGHUP) { // nohup
+		ctx, stop = signal.NotifyContext(ctx, unix.SIGHUP)
+		defer stop()
+	}
+	boot, err := bootstrap.FromEnv(ctx)
+	if err != nil {
+		return finish(-1, nil, err)
+	}
+	defer boot.Close()
+	rank := boot.Rank()
+	if err := j.fit(boot.Size(), &config); err != nil {
+		return finish(rank, nil, err)
+	}
+	config.Topology.HostID = cmp.Or(j.flags.hosts.ID(rank, boot.Size()), config.Topology.HostID)
+	t, err := transport.New(ctx, boot, config)
+	if err != nil {
+		return finish(rank, nil, err)
+	}
+	report, err := j.exchangeAndWork(ctx, t)
+	if err != nil {
+		t.Abort(err)
+		err = t.Err() // names the rank at fault
+		return finish(rank, nil, errors.Join(err, t.Close()))
+	}
+	err = finish(rank, report, nil)
+	// A launcher may kill all ranks when one exits with a failure, so none does before rank 0 has printed.
+	return errors.Join(cmp.Or(err, t.Barrier(ctx)), t.Close())
+}
+
+// fit checks the flags against the job's size, and adjusts the transport to them.
+func (j job[R]) fit(ranks int, config *transport.Config) error {
+	err := j.flags.hosts.Split(ranks)
+	if j.sized && j.flags.ranks != ranks {
+		err = fmt.Errorf("-n is %d, but this process is one of the %d ranks that a launcher started; leave -n out", j.flags.ranks, ranks)
+	}
+	if err == nil && j.prepare != nil {
+		err = j.prepare(ranks, config)
+	}
+	if err != nil {
+		return badInput(err)
+	}
+	return nil
+}
+
+func (j job[R]) exchangeAndWork(ctx context.Context, t *transport.MultiPeerTransport) (*R, error) {
+	progress := func(string, float64) {}
+	if t.Rank() == 0 {
+		progress = j.log.Progress
+		defer progress("", 1)
+		// Before the exchange, since the facts are wanted most when that fails.
+		if err := saveFacts(j.flags.factsFile, t.Facts()); err != nil {
+			return nil, err
+		}
+	}
+	if err := t.Exchange(ctx); err != nil {
+		return nil, err
+	}
+	return j.work(ctx, t, progress)
+}
+
+func saveFacts(path string, facts []topology.Facts) error {
+	if path == "" {
+		return nil
+	}
+	var text bytes.Buffer
+	if err := topology.WriteFacts(&text, facts); err != nil {
+		return err
+	}
+	if err := os.WriteFile(path, text.Bytes(), 0o666); err != nil {
+		return fmt.Errorf("--save-facts: %w", err)
+	}
+	return nil
+}

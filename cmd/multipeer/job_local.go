@@ -1,0 +1,90 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"os"
+
+	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/launch"
+	"github.com/multipeer/multipeer/transport"
+)
+
+// launchedFlag marks the ranks that check and bench start. They hand their outcome to the process
+// that started them, which prints it once, whichever of them fail or die.
+const launchedFlag = "launched"
+
+// handover is the standard output of such a rank.
+type handover[R any] struct {
+	Report   *R // only rank 0's
+	Error    string
+	BadInput bool
+}
+
+// launch runs this command line as local ranks. It returns a report, an error or both.
+func (j job[R]) launch(ctx context.Context, config transport.Config) (*R, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	local, err := j.localJob(j.flags.launchFlags, config.DeviceKind, append([]string{self, "--" + launchedFlag}, j.args...))
+	if err != nil {
+		return nil, err
+	}
+	if err := j.fit(local.Ranks, &config); err != nil {
+		return nil, err
+	}
+	if _, err := env.Logger(); err != nil { // Also warns of unknown variables, which the ranks then need not.
+		return nil, err
+	}
+	outputs := make([]bytes.Buffer, local.Ranks)
+	local.Unset, local.Drains = env.Unknown(), true
+	local.Stdout = func(rank int) io.Writer { return &outputs[rank] }
+	err = local.Run(ctx)
+
+	if failed, ok := errors.AsType[*launch.RankError](err); ok {
+		if h := readHandover[R](&outputs[failed.Rank]); h.Error != "" {
+			if err = errors.New(h.Error); h.BadInput {
+				err = badInput(err)
+			}
+		}
+	}
+	report := readHandover[R](&outputs[0]).Report
+	if report == nil && err == nil {
+		err = errors.New("rank 0 ended without a report")
+	}
+	return report, err
+}
+
+// readHandover skips the lines that a driver or a profiler may have printed. A rank that died leaves
+// an empty handover.
+func readHandover[R any](output *bytes.Buffer) handover[R] {
+	for line := range bytes.Lines(output.Bytes()) {
+		var h handover[R]
+		if json.Unmarshal(line, &h) == nil && (h.Report != nil || h.Error != "") {
+			return h
+		}
+	}
+	return handover[R]{}
+}
+
+// runLaunched is the other side of launch.
+func (j job[R]) runLaunched(ctx context.Context, config transport.Config) error {
+	var h handover[R]
+	err := j.runRank(ctx, config, func(rank int, report *R, err error) error {
+		if rank == 0 {
+			h.Report = report
+		}
+		return err
+	})
+	if err != nil {
+		h.Error, h.BadInput = err.Error(), isBadInput(err)
+	}
+	if writeErr := json.NewEncoder(j.stdout).Encode(h); writeErr != nil || err == nil {
+		return errors.Join(err, writeErr)
+	}
+	return errReported
+}

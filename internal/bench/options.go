@@ -1,0 +1,114 @@
+package bench
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/multipeer/multipeer/internal/bytesize"
+	"github.com/multipeer/multipeer/internal/kernels"
+	"github.com/multipeer/multipeer/transport"
+)
+
+// Limits of the options.
+const (
+	MaxSize    = 64 * bytesize.GiB
+	MaxThreads = 1024
+
+	// wholeGPUBlocks is the most blocks that Blocks = 0 can mean. The channels are counted before
+	// the GPU is known.
+	wholeGPUBlocks = 256
+)
+
+// Options choose a benchmark and how it runs.
+type Options struct {
+	Name             string
+	Call             string // of pingpong: "sendrecv" (the default) or "putsignal"
+	MinSize, MaxSize bytesize.Size
+	Blocks           int                                  // the most that share a message; 0 is the whole GPU
+	Threads          int                                  // of a block; 0 picks by size
+	NoScratch        bool                                 // lend no shared memory to the copies
+	For              time.Duration                        // spend at least this long on samples, over all sizes
+	Strict           bool                                 // refuse a pair that was demoted
+	Progress         func(label string, fraction float64) // may be nil
+
+	filled func(r *kernels.Runner, bytes int) // lets tests spoil the data that is about to be timed
+}
+
+// A benchmark runs between the first rank and the last.
+type benchmark struct {
+	name, call string
+	kernel     kernels.Name
+	twoSided   bool // both ranks run the kernel
+	forth      bool // data flows from the first rank to the last
+	back       bool // and the other way
+}
+
+var benchmarks = []benchmark{
+	{name: "put", kernel: kernels.Put, forth: true},
+	{name: "get", kernel: kernels.Get, back: true},
+	{name: "sendrecv", kernel: kernels.SendRecv, twoSided: true, forth: true},
+	{name: "pingpong", call: "sendrecv", kernel: kernels.PingPongSendRecv, twoSided: true, forth: true, back: true},
+	{name: "pingpong", call: "putsignal", kernel: kernels.PingPongPutSignal, twoSided: true, forth: true, back: true},
+}
+
+func (b benchmark) roundTrip() bool { return b.forth && b.back }
+
+// Names lists the benchmarks.
+func Names() []string {
+	var names []string
+	for _, b := range benchmarks {
+		names = append(names, b.name)
+	}
+	return slices.Compact(names)
+}
+
+func (o Options) benchmark() (benchmark, error) {
+	for _, b := range benchmarks {
+		if b.name == o.Name && b.call == cmp.Or(o.Call, b.call) {
+			return b, nil
+		}
+	}
+	if !slices.Contains(Names(), o.Name) {
+		return benchmark{}, fmt.Errorf("there is no benchmark %q; choose from %s", o.Name, strings.Join(Names(), ", "))
+	}
+	return benchmark{}, fmt.Errorf("%s has no call %q; only pingpong has a choice, of sendrecv and putsignal", o.Name, o.Call)
+}
+
+// Validate reports what is wrong with the options for a job of that many ranks.
+func (o Options) Validate(ranks int) error {
+	b, err := o.benchmark()
+	switch {
+	case err != nil:
+		return err
+	case b.twoSided && ranks < 2:
+		return fmt.Errorf("%s needs two ranks", o.Name)
+	case o.MinSize < 1:
+		return errors.New("the smallest size must be at least 1 byte")
+	case o.MinSize > o.MaxSize:
+		return fmt.Errorf("the smallest size, %v, is above the largest, %v", o.MinSize, o.MaxSize)
+	case o.MaxSize > MaxSize:
+		return fmt.Errorf("the largest size, %v, is above the limit of %v", o.MaxSize, MaxSize)
+	case o.Blocks < 0 || o.Blocks > kernels.MaxBlocks:
+		return fmt.Errorf("%d blocks: use 1 to %d, or 0 for the whole GPU", o.Blocks, kernels.MaxBlocks)
+	case o.Threads < 0 || o.Threads > MaxThreads:
+		return fmt.Errorf("%d threads: use 1 to %d, or 0 to pick by size", o.Threads, MaxThreads)
+	}
+	return nil
+}
+
+// Configure gives a transport the channel and the signal that each block needs.
+func (o Options) Configure(c *transport.Config) {
+	c.Channels = cmp.Or(o.Blocks, wholeGPUBlocks)
+	c.Signals = c.Channels
+}
+
+func (o Options) sizes() (sizes []bytesize.Size) {
+	for size := o.MinSize; size <= o.MaxSize; size *= 2 {
+		sizes = append(sizes, size)
+	}
+	return sizes
+}

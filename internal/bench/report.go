@@ -1,0 +1,83 @@
+package bench
+
+import (
+	"fmt"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/bytesize"
+	"github.com/multipeer/multipeer/internal/plot"
+	"github.com/multipeer/multipeer/topology"
+)
+
+// Report is the outcome of a benchmark.
+type Report struct {
+	Name       string             `json:"name"`
+	Call       string             `json:"call,omitempty"`
+	OK         bool               `json:"ok"`
+	Error      string             `json:"error,omitempty"` // why it is not OK
+	Ranks      int                `json:"ranks"`
+	Device     device.Kind        `json:"device"`
+	DeviceName string             `json:"device_name"`
+	Peer       int                `json:"peer"` // of rank 0
+	Transport  topology.Transport `json:"transport"`
+	Link       topology.Link      `json:"link"`
+	Rows       []Row              `json:"rows"`
+}
+
+// Row is the outcome for one size.
+type Row struct {
+	Bytes        int     `json:"bytes"`
+	Microseconds float64 `json:"us"`    // of one call in the median sample; of half a round trip in pingpong
+	GBps         float64 `json:"gbps"`  // 10^9 payload bytes a second
+	Wrong        int64   `json:"wrong"` // bytes
+	Blocks       int     `json:"blocks"`
+	Threads      int     `json:"threads"`
+	MemcpyGBps   float64 `json:"memcpy_gbps,omitempty"` // beside put: the device's own copy
+}
+
+func (r *Report) judge() {
+	for _, row := range r.Rows {
+		if row.Wrong > 0 {
+			r.Error = fmt.Sprintf("%s of %v between rank 0 and rank %d left %d wrong bytes", r.Name, bytesize.Size(row.Bytes), r.Peer, row.Wrong)
+			return
+		}
+	}
+	r.OK = true
+}
+
+// Title names what was measured.
+func (r *Report) Title() string {
+	if r.Call != "" {
+		return fmt.Sprintf("%s by %s, one way", r.Name, r.Call)
+	}
+	return r.Name
+}
+
+// Setting says where it was measured.
+func (r *Report) Setting() string {
+	return fmt.Sprintf("rank 0 and rank %d, %s over %s, on %s (%s)", r.Peer, r.Transport, r.Link, r.DeviceName, r.Device)
+}
+
+// Figure plots time and bandwidth against size.
+func (r *Report) Figure() plot.Figure {
+	figure := plot.Figure{Title: "multipeer " + r.Title(), Subtitle: r.Setting()}
+	if !r.OK {
+		figure.Title += ": WRONG DATA"
+	}
+	times, rates, memcpy := plot.Series{Name: r.Name}, plot.Series{Name: r.Name}, plot.Series{Name: "memcpy"}
+	for _, row := range r.Rows {
+		figure.Sizes = append(figure.Sizes, bytesize.Size(row.Bytes))
+		times.Values = append(times.Values, row.Microseconds)
+		rates.Values = append(rates.Values, row.GBps)
+		memcpy.Values = append(memcpy.Values, row.MemcpyGBps)
+	}
+	bandwidth := plot.Panel{Title: "Bandwidth, GB/s", Series: []plot.Series{rates}}
+	if r.HasMemcpy() {
+		bandwidth.Series = append(bandwidth.Series, memcpy)
+	}
+	figure.Panels = []plot.Panel{{Title: "Median time, µs", Log: true, Series: []plot.Series{times}}, bandwidth}
+	return figure
+}
+
+// HasMemcpy reports whether the rows carry the device's own copy rate.
+func (r *Report) HasMemcpy() bool { return r.Rows[0].MemcpyGBps > 0 }

@@ -1,0 +1,62 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/kernels"
+	"github.com/multipeer/multipeer/topology"
+)
+
+// The least that is worth a block of its own.
+const (
+	gpuBlockBytes  = 16 << 10
+	hostBlockBytes = 256 << 10
+)
+
+// shape returns the launch for messages of one size.
+func (s *session) shape(bytes int) kernels.Shape {
+	info := s.t.Device().Info()
+	worth := gpuBlockBytes
+	if info.Kind == device.Host {
+		worth = hostBlockBytes
+	}
+	shape := kernels.CopyShape(info, min(s.maxBlocks, (bytes+worth-1)/worth))
+	// Threads with nothing to move only slow the block's barriers: one for every 8 bytes, in warps.
+	shape.Threads = cmp.Or(s.Threads, min(shape.Threads, (bytes+255)/256*32))
+	if s.NoScratch || s.roundTrip() {
+		shape.Scratch = 0
+	}
+	shape.Resident = s.twoSided
+	return shape
+}
+
+// agreeOnBlocks sets maxBlocks to a grid that both ranks can run. It is collective.
+func (s *session) agreeOnBlocks(ctx context.Context) error {
+	info := s.t.Device().Info()
+	whole := min(info.SMs, wholeGPUBlocks)
+	if s.twoSided {
+		// Each block waits for its twin, so where the ranks share a device both grids must fit it.
+		link := s.t.Plan().Pair(0, s.last).Link
+		grids := 1
+		if link == topology.LinkSameGPU || link == topology.LinkSHM {
+			grids = 2
+		}
+		fit, err := s.runner.ResidentBlocks(s.kernel, s.shape(int(s.MaxSize)))
+		if err != nil {
+			return err
+		}
+		if s.Blocks > fit/grids {
+			return fmt.Errorf("%d blocks cannot run at the same time as their peer's on %s; use at most %d", s.Blocks, info.Name, fit/grids)
+		}
+		whole = max(whole/grids, 1)
+	}
+	all, err := kernels.Share(ctx, s.t, cmp.Or(s.Blocks, whole))
+	if err == nil {
+		s.maxBlocks = slices.Min(all)
+	}
+	return err
+}

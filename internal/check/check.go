@@ -1,0 +1,177 @@
+// Package check moves and verifies data over every ordered pair of a job's ranks.
+package check
+
+import (
+	"context"
+	"fmt"
+	"structs"
+	"time"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/kernels"
+	"github.com/multipeer/multipeer/topology"
+	"github.com/multipeer/multipeer/transport"
+)
+
+// Options shape a check.
+type Options struct {
+	For      time.Duration                        // repeat the traffic this long, by rank 0's clock
+	Strict   bool                                 // fail a pair that was demoted
+	Progress func(label string, fraction float64) // may be nil
+
+	filled func(r *kernels.Runner, to int) // lets tests spoil the data that a pair is about to carry
+}
+
+// Each pair carries a bulk put, which is timed, and then the calls of the kernel mp_check.
+const (
+	hostBulkBytes = 512 << 10
+	gpuBulkBytes  = 32 << 20
+	gpuBulkBlocks = 16
+	bulkSamples   = 5
+	callBytes     = 512 << 10
+)
+
+var callShape = kernels.Shape{Blocks: 2, Threads: 64, Resident: true}
+
+// span is multipeer::Range.
+type span struct {
+	_             structs.HostLayout
+	offset, bytes int
+}
+
+// tally is what one rank has learnt about one peer.
+type tally struct {
+	Bytes, Wrong int64   // received from it
+	GBps         float64 // put to it
+}
+
+// rankResult is what each rank contributes to the report.
+type rankResult struct {
+	Peers     []tally
+	Demotions []topology.Demotion
+}
+
+type checker struct {
+	Options
+	t         *transport.MultiPeerTransport
+	runner    *kernels.Runner
+	bulkBytes int
+	bulkShape kernels.Shape
+	peers     []tally
+}
+
+// Run checks an exchanged transport of the default shape. It is collective. A pair that fails shows
+// in the report; after an error the caller must abort the transport.
+func Run(ctx context.Context, t *transport.MultiPeerTransport, o Options) (*Report, error) {
+	info := t.Device().Info()
+	c := &checker{
+		Options: o, t: t, peers: make([]tally, t.Size()),
+		bulkBytes: hostBulkBytes, bulkShape: kernels.CopyShape(info, 1),
+	}
+	if info.Kind == device.CUDA {
+		c.bulkBytes, c.bulkShape.Blocks = gpuBulkBytes, gpuBulkBlocks
+	}
+	var err error
+	if c.runner, err = kernels.NewRunner(ctx, t, c.bulkBytes+callBytes); err != nil {
+		return nil, err
+	}
+	report := &Report{Ranks: t.Size(), Device: info.Kind}
+	for start, again := time.Now(), true; again; report.Passes++ {
+		for distance := range t.Size() {
+			if c.Progress != nil {
+				done := float64(report.Passes*t.Size()+distance) / float64(t.Size())
+				if c.For > 0 {
+					done = float64(time.Since(start)) / float64(c.For)
+				}
+				c.Progress("checking every pair", done)
+			}
+			if err := c.round(ctx, report.Passes, distance); err != nil {
+				return nil, err
+			}
+			// Also keeps every rank from the next round's data until all are done with this one's.
+			votes, err := kernels.Share(ctx, t, time.Since(start) < c.For)
+			if err != nil {
+				return nil, err
+			}
+			again = votes[0]
+		}
+	}
+	results, err := kernels.Share(ctx, t, rankResult{c.peers, t.Demotions()})
+	if err != nil {
+		return nil, err
+	}
+	report.Pairs = pairs(t.Plan(), results)
+	report.judge(c.Strict)
+	return report, nil
+}
+
+// round sends to the rank that is `distance` ahead, and receives from the one as far behind.
+func (c *checker) round(ctx context.Context, pass, distance int) error {
+	rank, size := c.t.Rank(), c.t.Size()
+	to, from := c.ifConnected((rank+distance)%size), c.ifConnected((rank+size-distance)%size)
+	seed := func(from, to int) uint64 { return uint64((pass*size+from)*size + to) }
+	if to >= 0 {
+		if err := c.putBulk(ctx, to, seed(rank, to)); err != nil {
+			return fmt.Errorf("put to rank %d: %w", to, err)
+		}
+	}
+	calls, err := c.runner.Run(ctx, kernels.Check, callShape,
+		c.runner.Dst, c.runner.Src, to, from, span{offset: c.bulkBytes, bytes: callBytes}, seed(from, rank))
+	if err != nil || from < 0 {
+		return err
+	}
+	// The sender's signal came after its bulk put.
+	wrong, err := c.runner.Verify(ctx, c.bulkBytes, seed(from, rank))
+	c.peers[from].Bytes += int64(c.bulkBytes + callBytes)
+	c.peers[from].Wrong += wrong + int64(calls.Value)
+	return err
+}
+
+func (c *checker) ifConnected(peer int) int {
+	if c.t.Connected(peer) {
+		return peer
+	}
+	return -1
+}
+
+// putBulk makes all of the round's data, and puts the bulk of it several times.
+func (c *checker) putBulk(ctx context.Context, to int, seed uint64) error {
+	if err := c.runner.Fill(ctx, c.bulkBytes+callBytes, seed); err != nil {
+		return err
+	}
+	if c.filled != nil {
+		c.filled(c.runner, to)
+	}
+	for range bulkSamples {
+		put, err := c.runner.Run(ctx, kernels.Put, c.bulkShape, c.runner.Dst, c.runner.Src, to, c.bulkBytes, 1)
+		if err != nil {
+			return err
+		}
+		c.peers[to].GBps = max(c.peers[to].GBps, float64(c.bulkBytes)/float64(max(put.Elapsed, 1)))
+	}
+	return nil
+}
+
+// pairs joins the plan with what the ranks have seen.
+func pairs(plan *topology.Plan, results []rankResult) (all []Pair) {
+	var demotions []topology.Demotion
+	for _, result := range results {
+		demotions = append(demotions, result.Demotions...)
+	}
+	plan = plan.Demote(demotions...)
+	for from, sender := range results {
+		for to, receiver := range results {
+			planned := plan.Pair(from, to)
+			pair := Pair{
+				From: from, To: to, Transport: planned.Transport, Link: planned.Link,
+				Reason: plan.Reason(from, to), Demoted: planned.Demoted,
+				Bytes: receiver.Peers[from].Bytes, Wrong: receiver.Peers[from].Wrong, GBps: sender.Peers[to].GBps,
+			}
+			if planned.NIC != nil {
+				pair.NIC = planned.NIC.String()
+			}
+			all = append(all, pair)
+		}
+	}
+	return all
+}

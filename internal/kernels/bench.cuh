@@ -1,0 +1,85 @@
+// The timed kernels. Block i moves its share of `bytes` from `src` to `dst` on channel i, `count`
+// times over. Two-sided kernels run on both ranks, and the lower rank sends first.
+#pragma once
+
+#include "result.cuh"
+
+namespace multipeer::builtin {
+
+// Returns when the peer's block runs too, so that neither clock counts the other's launch.
+MULTIPEER_FN Status meet(const Block& block, const Peer& peer) {
+  const Status sent = peer.channel(block.id()).signal(block, Signal::add(block.id()));
+  return sent ? peer.consume(block, block.id()) : sent;
+}
+
+#define MULTIPEER_BENCH_KERNEL(name)                                                      \
+  extern "C" __global__ void __launch_bounds__(1024)                                      \
+      name(Handle h, Result* results, Window dst, Window src, int64_t rank, size_t bytes, \
+           int64_t count)
+
+MULTIPEER_BENCH_KERNEL(mp_put) {
+  const auto block = with_scratch(this_block());
+  const Peer peer = h.peer(rank);
+  const Channel channel = peer.channel(block.id());
+  const Range part = block.share(bytes);
+  results[block.id()].time(count, [&](int64_t) {
+    const Status status = channel.put_async(block, dst, part.offset, src, part.offset, part.bytes);
+    return status ? peer.flush(block) : status;
+  });
+}
+
+MULTIPEER_BENCH_KERNEL(mp_get) {
+  const auto block = with_scratch(this_block());
+  const Peer peer = h.peer(rank);
+  const Channel channel = peer.channel(block.id());
+  const Range part = block.share(bytes);
+  results[block.id()].time(count, [&](int64_t) {
+    const Status status = channel.get_async(block, dst, part.offset, src, part.offset, part.bytes);
+    return status ? peer.flush(block) : status;
+  });
+}
+
+MULTIPEER_BENCH_KERNEL(mp_sendrecv) {
+  const auto block = with_scratch(this_block());
+  const Peer peer = h.peer(rank);
+  const Channel channel = peer.channel(block.id());
+  const Range part = block.share(bytes);
+  if (!results[block.id()].ok(meet(block, peer))) return;
+  results[block.id()].time(count, [&](int64_t) {
+    return h.rank() < rank ? channel.send(block, src.data() + part.offset, part.bytes)
+                           : channel.recv(block, dst.data() + part.offset, part.bytes);
+  });
+}
+
+MULTIPEER_BENCH_KERNEL(mp_pingpong_sendrecv) {
+  const Block block = this_block();
+  const Peer peer = h.peer(rank);
+  const Channel channel = peer.channel(block.id());
+  const Range part = block.share(bytes);
+  if (!results[block.id()].ok(meet(block, peer))) return;
+  results[block.id()].time(2 * count, [&](int64_t i) {
+    return (i & 1) == (h.rank() > rank) ? channel.send(block, src.data() + part.offset, part.bytes)
+                                        : channel.recv(block, dst.data() + part.offset, part.bytes);
+  });
+}
+
+MULTIPEER_BENCH_KERNEL(mp_pingpong_putsignal) {
+  const Block block = this_block();
+  const Peer peer = h.peer(rank);
+  const Channel channel = peer.channel(block.id());
+  const Range part = block.share(bytes);
+  if (!results[block.id()].ok(meet(block, peer))) return;
+  results[block.id()].time(2 * count, [&](int64_t i) {
+    return (i & 1) == (h.rank() > rank)
+               ? channel.put_signal(block, dst, part.offset, src, part.offset, part.bytes,
+                                    Signal::add(block.id()))
+               : peer.consume(block, block.id());
+  });
+}
+
+// Gives the address at which a rank's part of a window is mapped here, or 0.
+extern "C" __global__ void mp_locate(Handle h, Result* results, Window window, int64_t rank) {
+  results->value = reinterpret_cast<uint64_t>(h.peer(rank).pointer(window));
+}
+
+}  // namespace multipeer::builtin

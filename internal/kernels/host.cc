@@ -1,0 +1,11 @@
+// The built-in kernels for the host device.
+#include <multipeer/host/module.h>
+
+#include "kernels.cu"
+
+MULTIPEER_HOST_MODULE(multipeer_builtin_kernels, MULTIPEER_HOST_KERNEL(mp_fill),
+                      MULTIPEER_HOST_KERNEL(mp_verify), MULTIPEER_HOST_KERNEL(mp_check),
+                      MULTIPEER_HOST_KERNEL(mp_locate), MULTIPEER_HOST_KERNEL(mp_put),
+                      MULTIPEER_HOST_KERNEL(mp_get), MULTIPEER_HOST_KERNEL(mp_sendrecv),
+                      MULTIPEER_HOST_KERNEL(mp_pingpong_sendrecv),
+                      MULTIPEER_HOST_KERNEL(mp_pingpong_putsignal))

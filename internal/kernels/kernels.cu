@@ -1,0 +1,7 @@
+// The built-in kernels: generate.sh makes PTX of this file, and host.cc includes it.
+#include "bench.cuh"
+#include "check.cuh"
+#include "pattern.cuh"
+
+// The host device's table of kernels names them from the global scope.
+using namespace multipeer::builtin;
