@@ -55,6 +55,7 @@ type HostPage struct {
 	index uint32
 	want  uint64
 	seen  uint64
+	_     [4]uint64
 }
 
 // HostPageAt views page-aligned memory of at least [HostPageBytes] as a HostPage.

@@ -132,7 +132,7 @@ class PacketReader : public Packets {
 
   // Waits for the head of a staged message.
   MULTIPEER_FN bool read_head() const {
-    uint64_t length[1];
+    uint64_t length[1] = {};
     return read(0, 0, length) && (length[0] == bytes_ || mismatch(length[0]));
   }
 
@@ -194,7 +194,7 @@ MULTIPEER_FN bool relay_lines(const Group& group, uint32_t lines, uint32_t bytes
                               const Source& source, const Sinks&... sinks) {
   MULTIPEER_NO_UNROLL
   for (uint32_t first = group.rank(); first < lines; first += kLineBatch * group.size()) {
-    uint64_t data[kLineBatch];
+    uint64_t data[kLineBatch] = {};
     if (!source.read(first, group.size(), data)) return false;
     MULTIPEER_UNROLL
     for (uint32_t k = 0; k < kLineBatch; ++k) {

@@ -1,0 +1,77 @@
+package layout
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/internal/abitest"
+)
+
+var headers = abitest.Header{
+	Include: []string{"multipeer/device.cuh"},
+	Dirs:    []string{"../../devicehandle/include"},
+	Prelude: "using namespace multipeer; using namespace multipeer::detail;",
+}
+
+func enum[T ~uint8 | ~uint32](name string, values map[string]T) (claim abitest.Claim) {
+	for member, value := range values {
+		claim = append(claim, abitest.Const("int("+name+"::"+member+")", int(value))...)
+	}
+	return claim
+}
+
+func TestTheCompilerAgrees(t *testing.T) {
+	abitest.Check(t, headers,
+		abitest.Struct[Handle]("HandleData", "Version", "version", "Channels", "channels", "Signals", "signals",
+			"Barriers", "barriers", "Rank", "rank", "Size", "size", "NVLRank", "nvl_rank", "NVLSize", "nvl_size",
+			"StagingBytes", "staging_bytes", "TimeoutNs", "timeout_ns", "Peers", "peers", "NVLRanks", "nvl_ranks", "State", "state"),
+		abitest.Struct[Window]("WindowData", "Local", "local", "Bytes", "bytes", "Bases", "bases", "Owner", "owner"),
+		abitest.Struct[Peer]("PeerEntry", "Inbox", "inbox", "Outbox", "outbox", "State", "state", "NVLRank", "nvl_rank",
+			"Type", "type", "NativeAtomics", "native_atomics"),
+		abitest.Struct[RankState]("RankState", "HostPage", "host_page", "Failed", "failed"),
+		abitest.Struct[HostPage]("HostPage", "abort", "abort", "code", "code", "wait", "wait", "peer", "peer",
+			"index", "index", "want", "want", "seen", "seen"),
+		abitest.Const("kVersion", Version),
+		abitest.Const("kAlign", Align),
+		abitest.Const("kTrialBytes", TrialBytes),
+		abitest.Const("sizeof(Mailbox::lines)", PacketBytes),
+		enum("Type", map[string]PeerType{
+			"none": TypeNone, "self": TypeSelf, "nvl": TypeNVL, "ibgda": TypeIBGDA, "verbs": TypeVerbs, "tcp": TypeTCP,
+		}),
+		enum("Code", map[string]Code{
+			"ok": OK, "pending": Pending, "timeout": Timeout, "aborted": Aborted, "mismatch": Mismatch,
+			"unconnected": Unconnected, "bad_rank": BadRank, "bad_channel": BadChannel, "bad_signal": BadSignal,
+			"bad_barrier": BadBarrier, "bad_window": BadWindow, "bad_argument": BadArgument, "bad_version": BadVersion,
+		}),
+		enum("Wait", map[string]Wait{
+			"packet_room": WaitPacketRoom, "packet": WaitPacket, "staging_room": WaitStagingRoom, "staging_data": WaitStagingData,
+			"signal": WaitSignal, "signal_lock": WaitSignalLock, "barrier": WaitBarrier,
+		}))
+}
+
+func TestKernelsUseExactlyTheMemoryOfAShape(t *testing.T) {
+	var claims []abitest.Claim
+	for _, s := range []Shape{DefaultShape(), {1, 1, 1, MinStagingBytes}, {3, 17, 33, 23 << 10}, {MaxChannels, MaxSignals, MaxBarriers, MaxStagingBytes}} {
+		require.NoError(t, s.Validate())
+		shape := fmt.Sprintf("(Shape{%d, %d, %d, %d})", s.Channels, s.Signals, s.Barriers, s.StagingBytes)
+		claims = append(claims,
+			abitest.Const(fmt.Sprintf("%s.mailbox_offset(%d)", shape, s.Channels), s.InboxBytes()),
+			abitest.Const(fmt.Sprintf("%s.channel_state_offset(%d)", shape, s.Channels), s.StateBytes()),
+			abitest.Const(shape+".staging_lag()", s.StagingBytes-s.BufferedBytes()))
+	}
+	abitest.Check(t, headers, claims...)
+}
+
+func TestValidateNamesTheField(t *testing.T) {
+	for words, s := range map[string]Shape{
+		"0 channels":             {0, 1, 1, MinStagingBytes},
+		"32769 signals":          {1, MaxSignals + 1, 1, MinStagingBytes},
+		"-1 barriers":            {1, 1, -1, MinStagingBytes},
+		"1024 staging bytes":     {1, 1, 1, 1024},
+		"use a multiple of 1024": {1, 1, 1, MinStagingBytes + 128},
+	} {
+		require.ErrorContains(t, s.Validate(), words)
+	}
+}

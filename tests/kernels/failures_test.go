@@ -1,0 +1,95 @@
+package kernels_test
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/internal/ranktest"
+)
+
+func TestBadArguments(t *testing.T) {
+	ranktest.Everywhere(t, ranktest.Job{Ranks: 2, Config: smallRings}, func(r *ranktest.Rank) {
+		g := newRig(r, "failures.cu", 4<<10)
+		g.sweep("bad_arguments", 0)
+		require.NoError(r, g.t.Err())
+	})
+}
+
+// waits are those of wait_in_vain, with the words in which the transport reports each.
+var waits = []string{
+	`waiting for signal 7 from rank 1 \(wanted 5, saw 0\)`,
+	`waiting for rank 1 at barrier [34]`,
+	`in recv, waiting for rank 1 to send on channel [01]`,
+	`in send, waiting for rank 1 to receive on channel [01]`,
+	`in send, waiting for rank 1 to receive on channel [01]`,
+}
+
+// pair runs two ranks in this process, which lets them meet after their transport has failed.
+func pair(t *testing.T, name string, body func(g *rig, meet func())) {
+	t.Run(name, func(t *testing.T) {
+		met := make(chan struct{})
+		ranktest.Everywhere(t, ranktest.Job{Ranks: 2, Mode: ranktest.Goroutines, Config: smallRings}, func(r *ranktest.Rank) {
+			body(newRig(r, "failures.cu", 64<<10), func() {
+				select {
+				case met <- struct{}{}:
+				case <-met:
+				case <-r.Ctx.Done():
+					r.Fatal("the other rank did not come")
+				}
+			})
+		})
+	})
+}
+
+func TestAWaitTimesOutAndNothingFollows(t *testing.T) {
+	for seed, words := range waits {
+		pair(t, fmt.Sprint(seed), func(g *rig, meet func()) {
+			if g.Rank.Rank == 0 {
+				g.run("time_out", seed, 0)
+			}
+			meet()
+			if g.Rank.Rank == 1 {
+				g.run("nothing_published", seed, 0)
+			}
+			<-g.t.Done()
+			require.Regexp(g, "rank 0.*timed out "+words, g.t.Err().Error())
+			meet()
+		})
+	}
+}
+
+// The last case is a caller's own loop of tests.
+func TestAnAbortEndsEveryWait(t *testing.T) {
+	for seed := range len(waits) + 1 {
+		pair(t, fmt.Sprint(seed), func(g *rig, meet func()) {
+			if g.Rank.Rank == 0 {
+				require.NoError(g, g.start(g.stream, "be_aborted", seed, 0))
+				meet()
+				g.finish("be_aborted", 1)
+				require.ErrorContains(g, g.t.Err(), "gave up")
+				meet()
+			} else {
+				meet()
+				g.t.Abort(errors.New("gave up"))
+				meet()
+				g.run("nothing_published", seed, 0)
+			}
+			meet()
+		})
+	}
+}
+
+func TestLengthsThatDifferAreAnError(t *testing.T) {
+	for _, c := range [][2]int{{8, 16}, {16, 8}, {0, 1}, {7, 8}, {24, 4000}, {100, 20000}, {20000, 100}, {20000, 20001}} {
+		sent, wanted := c[0], c[1]
+		pair(t, fmt.Sprint(sent, "-", wanted), func(g *rig, meet func()) {
+			g.run("mismatch", sent, wanted)
+			<-g.t.Done()
+			require.ErrorContains(g, g.t.Err(), fmt.Sprintf("recv of %d bytes on channel 0 met a message of %d bytes from rank 1", wanted, sent))
+			meet()
+		})
+	}
+}

@@ -1,0 +1,152 @@
+// Package kernels_test runs the device library: on the host device, and on CUDA where there is a GPU.
+package kernels_test
+
+import (
+	"embed"
+	"io/fs"
+	"structs"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/devicehandle"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/ranktest"
+	"github.com/multipeer/multipeer/transport"
+)
+
+//go:embed testdata
+var testdata embed.FS
+
+// groups is how many each rank runs in a scenario.
+const groups = 2
+
+// args and outcome mirror scenario.cuh.
+type args struct {
+	_               structs.HostLayout
+	Memory, Outcome device.Ptr
+	Room, Seed      uint64
+	Rounds, Kind    uint32
+}
+
+type outcome struct {
+	_              structs.HostLayout
+	Line           uint32
+	Status         devicehandle.Status
+	FinishedGroups uint64
+}
+
+// A launch makes two groups of one kind.
+type launch struct {
+	kind                    uint32
+	blocks, threads, shared int
+}
+
+const (
+	threadKind = iota
+	warpKind
+	tileKind
+	blockKind
+)
+
+// launches holds each kind, with and without scratch, and with sizes that are not whole warps.
+var launches = []launch{
+	{blockKind, 2, 288, 0},
+	{warpKind, 1, 64, 96 << 10},
+	{tileKind, 1, 150, 0},
+	{threadKind, 1, 2, 0},
+	{blockKind, 2, 40, 20 << 10},
+	{warpKind, 1, 49, 0},
+	{tileKind, 1, 64, 40 << 10},
+}
+
+// A rig is one rank, ready to run the scenarios of one source file.
+type rig struct {
+	*ranktest.Rank
+	t      *transport.MultiPeerTransport
+	handle devicehandle.Handle
+	window *transport.Window
+	module *device.Module
+	stream *device.Stream
+	memory *device.Buffer
+	result *device.Buffer
+	room   int
+}
+
+// newRig is collective. Messages are up to room-64 bytes long.
+func newRig(r *ranktest.Rank, file string, room int) *rig {
+	t := r.Transport()
+	g := &rig{Rank: r, t: t, room: room}
+	sources, err := fs.Sub(testdata, "testdata")
+	require.NoError(r, err)
+	g.module, err = t.Device().Compile(r.Ctx, device.Source{Name: "test.cu", Text: `#include "` + file + `"`, Headers: sources})
+	require.NoError(r, err)
+	g.handle, err = t.DeviceHandle()
+	require.NoError(r, err)
+	g.stream, g.memory, g.result = g.newStream(), g.alloc(2*groups*room), g.alloc(len(layout.Bytes(outcome{})))
+	g.window, err = t.NewWindow(r.Ctx, 2*groups*room)
+	require.NoError(r, err)
+	// Freeing waits for the kernels of other ranks in the process, which may wait for this one's.
+	r.Cleanup(func() {
+		if !r.Failed() {
+			_ = t.Barrier(r.Ctx) // some tests fail their transport
+		}
+	})
+	return g
+}
+
+func (g *rig) newStream() *device.Stream {
+	stream, err := g.t.Device().NewStream()
+	require.NoError(g, err)
+	return stream
+}
+
+func (g *rig) alloc(bytes int) *device.Buffer {
+	buffer, err := g.t.Device().Alloc(bytes)
+	require.NoError(g, err)
+	return buffer
+}
+
+func (g *rig) kernel(name string) *device.Kernel {
+	kernel, err := g.module.Kernel(name)
+	require.NoError(g, err)
+	return kernel
+}
+
+// start queues a scenario. The seed also picks the kind of group, another on each rank.
+func (g *rig) start(stream *device.Stream, name string, seed, rounds int) error {
+	l := launches[(seed+g.Rank.Rank)%len(launches)]
+	config := device.LaunchConfig{Grid: device.Dim3{X: l.blocks}, Block: device.Dim3{X: l.threads}, SharedMemory: l.shared}
+	return stream.LaunchWith(g.kernel(name), config, g.handle, g.window, args{
+		Memory: g.memory.Ptr(), Outcome: g.result.Ptr(),
+		Room: uint64(g.room), Seed: uint64(seed), Rounds: uint32(rounds), Kind: l.kind,
+	})
+}
+
+// finish waits for the given number of scenarios, and requires that all passed.
+func (g *rig) finish(what string, scenarios int) {
+	g.Helper()
+	require.NoError(g, g.t.Device().Sync(g.Ctx))
+	got := make([]outcome, 1)
+	require.NoError(g, g.result.Read(0, layout.Bytes(got...)))
+	require.Zero(g, got[0].Line, "%s: the check on this line failed, with status %q; the transport says: %v", what, got[0].Status, g.t.Err())
+	require.EqualValues(g, groups*scenarios, got[0].FinishedGroups, what)
+	require.NoError(g, g.result.Fill(0))
+}
+
+func (g *rig) run(name string, seed, rounds int) {
+	g.Helper()
+	require.NoError(g, g.start(g.stream, name, seed, rounds))
+	g.finish(name, 1)
+}
+
+// sweep runs a scenario with every kind of group on every rank.
+func (g *rig) sweep(name string, rounds int) {
+	g.Helper()
+	for seed := range launches {
+		g.run(name, seed, rounds)
+	}
+}
+
+// smallRings makes rings wrap within a few messages, at a size that divides no power of two.
+func smallRings(int) transport.Config { return transport.Config{StagingBytes: 23 << 10} }

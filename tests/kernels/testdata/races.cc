@@ -1,0 +1,97 @@
+// Runs the scenarios with ranks as threads on one mapping, which is what ThreadSanitizer can
+// follow.
+
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <thread>
+
+#include "messages.cu"
+#include "one_sided.cu"
+#include "world.h"
+
+namespace {
+
+constexpr int kRanks = 3;
+constexpr size_t kRoom = 40 << 10;
+
+class Heap {
+ public:
+  char* zeroed(size_t bytes) {
+    bytes = mp::detail::round_up<size_t>(bytes, 128);
+    blocks_.emplace_back(static_cast<char*>(aligned_alloc(128, bytes)), free);
+    return static_cast<char*>(memset(blocks_.back().get(), 0, bytes));
+  }
+
+  void write(void* to, const void* from, size_t bytes) { memcpy(to, from, bytes); }
+
+ private:
+  std::vector<std::unique_ptr<char, void (*)(void*)>> blocks_;
+};
+
+struct Launch {
+  Kind kind;
+  unsigned blocks, threads, shared;
+};
+
+// Few lanes, because the sanitizer's cost grows with their number.
+constexpr Launch kLaunches[] = {
+    {Kind::block, 2, 1, 0}, {Kind::block, 2, 5, 0},  {Kind::block, 2, 3, 32 << 10},
+    {Kind::warp, 1, 34, 0}, {Kind::thread, 1, 2, 0},
+};
+
+struct Scenario {
+  const char* name;
+  void (*kernel)(mp::Handle, mp::Window, Args);
+  mp::uint32_t rounds;
+};
+
+constexpr Scenario kScenarios[] = {
+    {"ring", ring, 40},
+    {"stream", stream, 150},
+    {"full_buffer", full_buffer, 4},
+    {"relay", relay, 40},
+    {"reduce", reduce, 30},
+    {"accumulate", accumulate, 20},
+    {"put_then_tell", put_then_tell, 36},
+    {"get_all", get_all, 8},
+    {"comparisons", comparisons, 1},
+    {"many_adders", many_adders, 20},
+    {"barriers", barriers, 20},
+};
+
+}  // namespace
+
+int main() {
+  Heap heap;
+  World<Heap> world(heap, kRanks, {2 * kGroups, 16, 4, 16 << 10});
+  const std::vector<mp::Window> windows = world.window(2 * kGroups * kRoom);
+  char* memory = heap.zeroed(kRanks * 2 * kGroups * kRoom);
+
+  for (mp::uint64_t seed = 0; seed < 2; ++seed) {
+    for (const Scenario& scenario : kScenarios) {
+      Outcome outcomes[kRanks] = {};
+      std::vector<std::thread> ranks;
+      for (int r = 0; r < kRanks; ++r) {
+        ranks.emplace_back([&, r] {
+          const Launch& launch = kLaunches[(seed * kRanks + r) % std::size(kLaunches)];
+          const Args args{memory + r * 2 * kGroups * kRoom,
+                          &outcomes[r],
+                          kRoom,
+                          seed,
+                          scenario.rounds,
+                          launch.kind};
+          mp::host::launch(launch.blocks, launch.threads, launch.shared,
+                           [&] { scenario.kernel(world.handle(r), windows[r], args); });
+        });
+      }
+      for (std::thread& rank : ranks) rank.join();
+      for (const Outcome& outcome : outcomes) {
+        if (outcome.line == 0 && outcome.finished_groups == kGroups) continue;
+        printf("%s failed at line %u with status %u\n", scenario.name, outcome.line, outcome.code);
+        return 1;
+      }
+    }
+  }
+  puts("passed");
+}
