@@ -134,5 +134,5 @@ func TestCompile(t *testing.T) {
 		r.fails(err, "must be an identifier")
 		_, err = r.dev.Load([]byte(kernelsText))
 		r.fails(err, "to Compile")
-	}, src)
+	})
 }

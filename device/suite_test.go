@@ -49,14 +49,14 @@ type rig struct {
 }
 
 // everywhere runs a test on the host, on the stub driver and on a GPU.
-func everywhere(t *testing.T, test func(*rig), sources ...device.Source) {
+func everywhere(t *testing.T, test func(*rig)) {
 	devicetest.Each(t, func(t *testing.T, open func() *device.Device) {
 		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
 		defer cancel()
 		r := &rig{T: t, ctx: ctx, open: open, dev: open()}
 		r.stream = must(r.dev.NewStream())(t)
 		test(r)
-	}, append(sources, kernels)...)
+	})
 }
 
 // must returns a function, as Go cannot pass t beside a call's two results.

@@ -50,12 +50,12 @@ func Check(tb testing.TB, h Header, claims ...Claim) {
 	for _, dir := range h.Dirs {
 		args = append(args, "-I", dir)
 	}
-	compile := exec.CommandContext(tb.Context(), testenv.Tool(tb, "g++"), args...) //nolint:gosec // a test's own input
+	compile := exec.CommandContext(tb.Context(), testenv.Tool(tb, "g++"), args...)
 	compile.Stdin = strings.NewReader(src.String())
 	if out, err := compile.CombinedOutput(); err != nil {
 		tb.Fatalf("compiling against %v: %v\n%s", h.Include, err, out)
 	}
-	run := exec.CommandContext(tb.Context(), program) //nolint:gosec // built just above
+	run := exec.CommandContext(tb.Context(), program)
 	run.Stderr = os.Stderr
 	out, err := run.Output()
 	got := strings.Split(strings.TrimSuffix(string(out), "\n"), "\n")

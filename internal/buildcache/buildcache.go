@@ -27,11 +27,11 @@ func Get(ctx context.Context, inputs any, build func() ([]byte, error)) ([]byte,
 		return build()
 	}
 	path := filepath.Join(dir, fmt.Sprintf("%x.kernel", sha256.Sum256(fmt.Appendf(nil, "%#v", inputs))))
-	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600) //nolint:gosec // the name is a hash
+	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
 	if err != nil {
 		return build()
 	}
-	defer file.Close() //nolint:errcheck // drops the lock; a failed write shows in the checksum
+	defer file.Close() // drops the lock; a failed write shows in the checksum
 	if err := lock(ctx, file); err != nil {
 		return nil, err
 	}

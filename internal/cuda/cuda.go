@@ -44,7 +44,11 @@ type Driver struct {
 	MemHostAlloc            func(p *unsafe.Pointer, size uint64, flags uint32) error `c:"cuMemHostAlloc"`
 	MemHostGetDevicePointer func(p *Ptr, host unsafe.Pointer, flags uint32) error    `c:"cuMemHostGetDevicePointer_v2"`
 	MemFreeHost             func(p unsafe.Pointer) error                             `c:"cuMemFreeHost"`
-	MemcpyAsync             func(dst, src Ptr, n uint64, s Stream) error             `c:"cuMemcpyAsync"`
+
+	// Not cuMemcpyAsync, which takes an address that it does not know for the host's, and crashes.
+	MemcpyToDevice func(dst Ptr, src unsafe.Pointer, n uint64, s Stream) error `c:"cuMemcpyHtoDAsync_v2"`
+	MemcpyToHost   func(dst unsafe.Pointer, src Ptr, n uint64, s Stream) error `c:"cuMemcpyDtoHAsync_v2"`
+	Memcpy         func(dst, src Ptr, n uint64, s Stream) error                `c:"cuMemcpyDtoDAsync_v2"`
 
 	MemGetAllocationGranularity func(bytes *uint64, p *AllocationProp, option int32) error              `c:"cuMemGetAllocationGranularity"`
 	MemCreate                   func(a *Allocation, size uint64, p *AllocationProp, flags uint64) error `c:"cuMemCreate"`

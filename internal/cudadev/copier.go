@@ -1,7 +1,7 @@
 package cudadev
 
 import (
-	"errors"
+	"cmp"
 	"sync"
 	"unsafe"
 
@@ -20,7 +20,6 @@ type copier struct {
 	mu      sync.Mutex
 	stream  cuda.Stream
 	staging []byte
-	ptr     cuda.Ptr // of staging
 }
 
 func (c *copier) open(cu *cuda.Driver) (err error) {
@@ -29,7 +28,7 @@ func (c *copier) open(cu *cuda.Driver) (err error) {
 		return err
 	}
 	c.undo.add(func() error { return cu.StreamDestroy(c.stream) })
-	c.staging, c.ptr, err = allocPinned(cu, &c.undo, stagingBytes)
+	c.staging, _, err = allocPinned(cu, &c.undo, stagingBytes)
 	return err
 }
 
@@ -45,18 +44,19 @@ func allocPinned(cu *cuda.Driver, u *undo, size int) (bytes []byte, ptr cuda.Ptr
 	return unsafe.Slice((*byte)(host), size), ptr, err
 }
 
-func (c *copier) move(dst, src cuda.Ptr, n int) error {
-	if err := c.cu.MemcpyAsync(dst, src, uint64(n), c.stream); err != nil {
-		return err
-	}
-	return c.cu.StreamSynchronize(c.stream)
+// wait waits for the copies so far, and returns queued if that is an error.
+func (c *copier) wait(queued error) error { return cmp.Or(queued, c.cu.StreamSynchronize(c.stream)) }
+
+func (c *copier) upload(dst cuda.Ptr, n int) error {
+	return c.cu.MemcpyToDevice(dst, unsafe.Pointer(&c.staging[0]), uint64(n), c.stream)
 }
 
 func (c *copier) read(dst []byte, src cuda.Ptr) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for at := 0; at < len(dst); at += stagingBytes {
-		if err := c.move(c.ptr, src+cuda.Ptr(at), min(len(dst)-at, stagingBytes)); err != nil {
+		n := uint64(min(len(dst)-at, stagingBytes))
+		if err := c.wait(c.cu.MemcpyToHost(unsafe.Pointer(&c.staging[0]), src+cuda.Ptr(at), n, c.stream)); err != nil {
 			return err
 		}
 		copy(dst[at:], c.staging)
@@ -68,7 +68,7 @@ func (c *copier) write(dst cuda.Ptr, src []byte) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for at := 0; at < len(src); at += stagingBytes {
-		if err := c.move(dst+cuda.Ptr(at), c.ptr, copy(c.staging, src[at:])); err != nil {
+		if err := c.wait(c.upload(dst+cuda.Ptr(at), copy(c.staging, src[at:]))); err != nil {
 			return err
 		}
 	}
@@ -84,9 +84,9 @@ func (c *copier) fill(dst cuda.Ptr, value byte, n int) (err error) {
 		copy(pattern[done:], pattern[:done])
 	}
 	for at := 0; at < n && err == nil; at += stagingBytes {
-		err = c.cu.MemcpyAsync(dst+cuda.Ptr(at), c.ptr, uint64(min(n-at, stagingBytes)), c.stream)
+		err = c.upload(dst+cuda.Ptr(at), min(n-at, stagingBytes))
 	}
-	return errors.Join(err, c.cu.StreamSynchronize(c.stream))
+	return c.wait(err)
 }
 
 func (d *primary) Read(dst []byte, src uint64) error {

@@ -72,7 +72,7 @@ func (s *stream) Launch(k driver.Kernel, l driver.Launch) error {
 }
 
 func (s *stream) Copy(dst, src uint64, n int) error {
-	return s.dev.do(func() error { return s.dev.cu.MemcpyAsync(dst, src, uint64(n), s.handle) })
+	return s.dev.do(func() error { return s.dev.cu.Memcpy(dst, src, uint64(n), s.handle) })
 }
 
 func (s *stream) Sync(ctx context.Context) error {

@@ -9,18 +9,21 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/stub"
 	"github.com/multipeer/multipeer/internal/testenv"
 )
 
 // Each runs test on the host, on the stub CUDA driver and on a GPU, as subtests of those names. Each
-// call of open returns a new Device on the same GPU, which is closed when the test ends. The stub can
-// run the kernels of the given sources.
-func Each(t *testing.T, test func(t *testing.T, open func() *device.Device), sources ...device.Source) {
+// call of open returns a new Device on the same GPU, which is closed when the test ends.
+func Each(t *testing.T, test func(t *testing.T, open func() *device.Device)) {
 	t.Run("host", func(t *testing.T) {
 		testenv.Tool(t, "g++")
 		run(t, test, device.Host, device.Open, func(err error) { testenv.Missing(t, err.Error()) })
 	})
-	//STUB
+	t.Run("stub", func(t *testing.T) {
+		process := stub.Start(t, stub.HGX(1)).Process(0)
+		run(t, test, device.CUDA, process.Open, func(err error) { t.Fatal(err) })
+	})
 	t.Run("cuda", func(t *testing.T) {
 		run(t, test, device.CUDA, device.Open, func(err error) { testenv.NoGPU(t, err) })
 	})

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"time"
 )
 
@@ -161,35 +160,3 @@ type Kernel interface {
 	// MaxResident returns how many such blocks can run at once.
 	MaxResident(threads, sharedMemory int) (int, error)
 }
-
-// A Source is a program with all that it includes.
-type Source struct {
-	Name    string
-	Text    string
-	Headers []File   // in order of name
-	Defines []string // NAME=value, in order
-}
-
-// A File is a header.
-type File struct{ Name, Text string }
-
-// ReadFiles returns the files of fsys whose names keep accepts.
-func ReadFiles(fsys fs.FS, keep func(name string) bool) ([]File, error) {
-	var files []File
-	total := 0
-	err := fs.WalkDir(fsys, ".", func(name string, entry fs.DirEntry, err error) error {
-		if err != nil || entry.IsDir() || !keep(name) {
-			return err
-		}
-		text, err := fs.ReadFile(fsys, name)
-		if total += len(text); total > MaxSourceBytes {
-			return errors.New("they exceed 64 MiB; pass a folder that holds only the kernel's own")
-		}
-		files = append(files, File{name, string(text)})
-		return err
-	})
-	return files, err
-}
-
-// MaxSourceBytes limits a program's text, and the sum of its headers.
-const MaxSourceBytes = 64 << 20

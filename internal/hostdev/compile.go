@@ -40,6 +40,15 @@ func (d *Device) Compile(ctx context.Context, src driver.Source) (driver.Module,
 	return d.open(library)
 }
 
+// KernelNames lists the kernels of a library from Build.
+func KernelNames(library []byte) ([]string, error) {
+	m, err := new(Device).open(library)
+	if err != nil {
+		return nil, err
+	}
+	return m.Names(), m.Close()
+}
+
 // open loads a library from memory. Each load is then a library of its own, with its own variables as
 // on a GPU, and works where the temporary folder is mounted noexec.
 func (d *Device) open(library []byte) (driver.Module, error) {
@@ -48,7 +57,7 @@ func (d *Device) open(library []byte) (driver.Module, error) {
 		return nil, os.NewSyscallError("memfd_create", err)
 	}
 	file := os.NewFile(uintptr(fd), "compiled kernels")
-	defer file.Close() //nolint:errcheck // the loader has its own mapping
+	defer file.Close() // the loader has its own mapping
 	if _, err := file.Write(library); err != nil {
 		return nil, err
 	}
@@ -95,11 +104,8 @@ func build(ctx context.Context, dir string, cxx []string, src driver.Source) ([]
 	for _, h := range src.Headers {
 		files = append(files, driver.File{Name: filepath.Join("include", h.Name), Text: h.Text})
 	}
-	for _, f := range files {
-		path := filepath.Join(dir, f.Name)
-		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, []byte(f.Text), 0o600)); err != nil {
-			return nil, err
-		}
+	if err := driver.WriteFiles(dir, files); err != nil {
+		return nil, err
 	}
 	args := []string{"-E", "-Iinclude", "-include", "multipeer/host/runtime.h", "-D__global__=" + globalMarker, "-D__shared__=" + sharedMarker}
 	for _, define := range src.Defines {
@@ -119,12 +125,12 @@ func build(ctx context.Context, dir string, cxx []string, src driver.Source) ([]
 	if _, err := run(ctx, dir, cxx, "-shared", "-Wl,-z,defs", "-Wl,--as-needed", "main.ii", "-o", "main.so"); err != nil {
 		return nil, err
 	}
-	return os.ReadFile(filepath.Join(dir, "main.so")) //nolint:gosec // made just above
+	return os.ReadFile(filepath.Join(dir, "main.so"))
 }
 
 // run returns the compiler's output, or an error with its messages.
 func run(ctx context.Context, dir string, cxx []string, args ...string) ([]byte, error) {
-	cmd := exec.CommandContext(ctx, cxx[0], slices.Concat(cxx[1:], args)...) //nolint:gosec // the user's own compiler
+	cmd := exec.CommandContext(ctx, cxx[0], slices.Concat(cxx[1:], args)...)
 	cmd.Dir = dir
 	if dir != "" {
 		cmd.Env = append(os.Environ(), "TMPDIR="+dir) // so that a killed compiler leaves nothing

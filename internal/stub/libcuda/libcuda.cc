@@ -1,0 +1,3 @@
+// A CUDA driver for tests: the calls that internal/cuda binds, over shared memory.
+#include "kernels.h"
+#include "sharing.h"

@@ -1,0 +1,180 @@
+package stub
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/cuda"
+	"github.com/multipeer/multipeer/internal/cudadev"
+	"github.com/multipeer/multipeer/internal/driver"
+	"github.com/multipeer/multipeer/internal/hostdev"
+)
+
+// A Process is what the driver takes for one process: it has a copy of the library to itself. Use it
+// inside the test through Open, or give it to one child through Env.
+type Process struct {
+	tb  testing.TB
+	dir string
+
+	mu  sync.Mutex
+	lib *cudadev.Library
+}
+
+// Process returns a new process on a host. It sees all the host's GPUs, or those that visible names in
+// the manner of CUDA_VISIBLE_DEVICES.
+func (c *Cluster) Process(host int, visible ...string) *Process {
+	c.tb.Helper()
+	list := strings.Join(visible, ",")
+	if len(visible) == 0 {
+		list = c.Hosts[host].AllVisible()
+	}
+	p := &Process{tb: c.tb, dir: c.tb.TempDir()}
+	require.NoError(c.tb, driver.WriteFiles(p.dir, []driver.File{
+		{Name: cuda.Library, Text: string(c.library)}, {Name: "orders", Text: c.describe(host, list)}, {Name: "log"},
+	}))
+	c.tb.Cleanup(func() {
+		assert.Empty(c.tb, p.logged("broke"), "rules broken on %s", c.Hosts[host].Name)
+		// Nothing can be freed without a context.
+		if !slices.Contains(p.Injected(), "cuCtxPushCurrent") {
+			assert.Empty(c.tb, p.Live(), "leaks on %s", c.Hosts[host].Name)
+			assert.Empty(c.tb, p.logged("orphaned"), "a context was released before its objects on %s", c.Hosts[host].Name)
+		}
+	})
+	return p
+}
+
+// Library returns the path of the process's driver.
+func (p *Process) Library() string { return filepath.Join(p.dir, cuda.Library) }
+
+// Env returns what to add to a child's environment to make it this process.
+func (p *Process) Env() []string {
+	path := append([]string{p.dir}, filepath.SplitList(os.Getenv("LD_LIBRARY_PATH"))...)
+	return []string{"LD_LIBRARY_PATH=" + strings.Join(path, ":")}
+}
+
+// Open is [device.Open] on the stub driver; Kind is ignored. Kernels from the device's Compile run on
+// the CPU. Those from Load can be loaded but not launched.
+func (p *Process) Open(o device.Options) (*device.Device, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.lib == nil {
+		lib, err := cudadev.Load(p.Library())
+		if err != nil {
+			return nil, err
+		}
+		p.lib = lib
+	}
+	gpu, err := p.lib.Open(o.GPU, o.LocalRank)
+	if err != nil {
+		return nil, err
+	}
+	return driver.Wrap(hostCompiled{gpu, p.dir}).(*device.Device), nil
+}
+
+// hostCompiled is a GPU whose compiler is the host's.
+type hostCompiled struct {
+	driver.Device
+	dir string
+}
+
+func (d hostCompiled) Compile(ctx context.Context, src driver.Source) (driver.Module, error) {
+	library, err := hostdev.Build(ctx, src)
+	if err != nil {
+		return nil, err
+	}
+	kernels, err := hostdev.KernelNames(library)
+	if err != nil {
+		return nil, err
+	}
+	file, err := os.CreateTemp(d.dir, "kernels-*.so")
+	if err != nil {
+		return nil, err
+	}
+	_, err = file.Write(library)
+	if err = errors.Join(err, file.Close()); err != nil {
+		return nil, err
+	}
+	return d.Load(fmt.Appendf(nil, "// library %s\n.version 8.0\n.entry %s", file.Name(), strings.Join(kernels, "\n.entry ")))
+}
+
+func (p *Process) order(words ...any) {
+	file, err := os.OpenFile(filepath.Join(p.dir, "orders"), os.O_WRONLY|os.O_APPEND, 0)
+	if assert.NoError(p.tb, err) {
+		_, err = fmt.Fprintln(file, words...)
+		assert.NoError(p.tb, errors.Join(err, file.Close()))
+	}
+}
+
+// AnyCall stands for every function in [Process.Fail].
+const AnyCall = "*"
+
+// Fail makes the nth call of a function from now on, or with 0 every call, return a CUresult. The
+// name has no version, as "cuMemAlloc". A call that frees still does so.
+func (p *Process) Fail(function string, nth int, result cuda.Result) {
+	p.order("fail", function, nth, int(result))
+}
+
+// Corrupt flips bits in each copy to or from this process's mappings of a GPU's memory.
+func (p *Process) Corrupt(peerUUID string) { p.order("fault", peerUUID, "corrupt") }
+
+// Silence makes such copies succeed and move nothing.
+func (p *Process) Silence(peerUUID string) { p.order("fault", peerUUID, "silence") }
+
+// Stall makes such copies hang, and with them every call that frees, until release is called.
+func (p *Process) Stall(peerUUID string) (release func()) {
+	p.order("fault", peerUUID, "stall")
+	return func() { p.order("fault", peerUUID, "none") }
+}
+
+// Heal ends all failures and faults.
+func (p *Process) Heal() { p.order("heal") }
+
+// LimitPeers lets each GPU reach only so many others, as PCIe systems do with eight.
+func (p *Process) LimitPeers(n int) { p.order("peers", n) }
+
+// ShareSMs makes the process a client of MPS with that many SMs. Call it before Open.
+func (p *Process) ShareSMs(n int) { p.order("sms", n) }
+
+// Calls returns the names of the functions called so far, in order.
+func (p *Process) Calls() []string { return p.logged("call") }
+
+// Injected returns the calls that Fail has made fail.
+func (p *Process) Injected() []string { return p.logged("injected") }
+
+// Live counts the driver's objects that exist now, by kind.
+func (p *Process) Live() map[string]int {
+	live := map[string]int{}
+	for line := range strings.Lines(p.log()) {
+		event, kind, _ := strings.Cut(strings.TrimSpace(line), " ")
+		if live[kind] += map[string]int{"made": 1, "freed": -1}[event]; live[kind] == 0 {
+			delete(live, kind)
+		}
+	}
+	return live
+}
+
+func (p *Process) logged(event string) (details []string) {
+	for line := range strings.Lines(p.log()) {
+		if detail, ok := strings.CutPrefix(line, event+" "); ok {
+			details = append(details, strings.TrimSpace(detail))
+		}
+	}
+	return details
+}
+
+func (p *Process) log() string {
+	text, err := os.ReadFile(filepath.Join(p.dir, "log"))
+	assert.NoError(p.tb, err)
+	return string(text)
+}
