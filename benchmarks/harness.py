@@ -1,0 +1,109 @@
+"""What the comparisons share: running programs, a private MPS daemon and the table of bars."""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+
+
+def output(command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> str:
+    """Runs a program and returns its standard output. A failure ends the script."""
+    try:
+        done = subprocess.run(
+            command, env={**os.environ, **(env or {})}, stdout=subprocess.PIPE, text=True
+        )
+    except FileNotFoundError:
+        sys.exit(f"{command[0]} is not installed")
+    if done.returncode != 0:
+        sys.exit(f"{command[0]} failed with status {done.returncode}\n{done.stdout}")
+    return done.stdout
+
+
+def mpirun(ranks: int) -> list[str]:
+    as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    return ["mpirun", *as_root, "--oversubscribe", "--bind-to", "none", "-n", str(ranks)]
+
+
+def mpi_flags(stage: str) -> list[str]:
+    """The include (stage "compile") or library ("link") flags of Open MPI that nvcc accepts."""
+    flags = output(["mpicc", f"--showme:{stage}"]).split()
+    return ["-DOMPI_SKIP_MPICXX", *(f for f in flags if f.startswith(("-I", "-L", "-l")))]
+
+
+@contextlib.contextmanager
+def private_mps() -> Iterator[None]:
+    """Lets the processes started inside run their kernels on one GPU at the same time."""
+    if "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
+        yield
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(CUDA_MPS_PIPE_DIRECTORY=folder, CUDA_MPS_LOG_DIRECTORY=folder)
+        subprocess.run(["nvidia-cuda-mps-control", "-d"], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run(["nvidia-cuda-mps-control"], input="quit\n", text=True, check=False)
+            del os.environ["CUDA_MPS_PIPE_DIRECTORY"], os.environ["CUDA_MPS_LOG_DIRECTORY"]
+
+
+class Multipeer:
+    """The multipeer command, named on the script's command line."""
+
+    def __init__(self, description: str | None) -> None:
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("multipeer", help="the command, from `go build ./cmd/multipeer`")
+        self.path = str(parser.parse_args().multipeer)
+
+    def bench(self, name: str, low: int, high: int, *flags: str) -> dict[int, dict[str, Any]]:
+        """Returns the rows of a benchmark on the GPU by size. It fails if any data was wrong."""
+        sizes = ["--min-size", str(low), "--max-size", str(high)]
+        command = [self.path, "bench", name, "--device", "cuda", "--json", *sizes, *flags]
+        return {row["bytes"]: row for row in json.loads(output(command))["rows"]}
+
+
+@dataclass
+class Bar:
+    """Our figure beside a peer's. In microseconds less is better; in any other unit, more."""
+
+    work: str
+    unit: str
+    ours: float
+    peer: str
+    theirs: float
+    ratio: float
+
+    def met(self) -> bool:
+        limit = self.ratio * self.theirs
+        return self.ours <= limit if self.unit == "us" else self.ours >= limit
+
+
+def size_name(size: int) -> str:
+    for unit, scale in (("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if size >= scale:
+            return f"{size // scale} {unit}"
+    return f"{size} B"
+
+
+def report(bars: Sequence[Bar]) -> None:
+    """Prints a Markdown table, and ends the script with status 1 if a bar was missed."""
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    print(output(query))
+    print("| work | unit | multipeer | beside | its figure | ratio | bar | |")
+    print("|---|---|--:|---|--:|--:|--:|---|")
+    for b in bars:
+        bound = "≤" if b.unit == "us" else "≥"
+        digits = 2 if b.theirs < 20 else 0
+        print(
+            f"| {b.work} | {b.unit} | {b.ours:.{digits}f} | {b.peer} | {b.theirs:.{digits}f} "
+            f"| {b.ours / b.theirs:.2f} | {bound} {b.ratio} | {'met' if b.met() else 'missed'} |"
+        )
+    sys.exit(0 if all(b.met() for b in bars) else 1)
