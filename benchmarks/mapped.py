@@ -28,10 +28,10 @@ def nvshmem_home() -> Path:
 def measure_nvshmem() -> dict[str, dict[str, float]]:
     home = nvshmem_home()
     with tempfile.TemporaryDirectory() as folder:
-        program = Path(folder, "nvshmem")
+        program = f"{folder}/nvshmem"
         output(
             ["nvcc", "-std=c++17", "-O3", "-rdc=true", "-arch=native", "-o", program]
-            + [HERE / "nvshmem.cu", f"-I{home}/include", f"-L{home}/lib"]
+            + [f"{HERE}/nvshmem.cu", f"-I{home}/include", f"-L{home}/lib"]
             + ["-lnvshmem_device", "-l:libnvshmem_host.so.3", "-lcuda"]
             + [*mpi_flags("compile"), *mpi_flags("link")]
         )
