@@ -42,13 +42,13 @@ func (w *window) Offer() (json.RawMessage, error) {
 	return json.Marshal(handles)
 }
 
-func (w *window) Map(ctx context.Context, offers []json.RawMessage, bases []uint64) error {
+func (w *window) Map(ctx context.Context, offers []json.RawMessage, parts []layout.Part) error {
 	for _, peer := range w.owner.result.Peers() {
 		way := w.owner.result.Sharing(peer)
 		if err := w.mapOffer(ctx, peer, way, offers[peer]); err != nil {
 			return fmt.Errorf("cannot map rank %d's part of the window by %s: %w", peer, way, err)
 		}
-		bases[peer] = uint64(w.mapped[peer].Ptr())
+		parts[peer].Mapped = uint64(w.mapped[peer].Ptr())
 	}
 	return nil
 }

@@ -130,7 +130,11 @@ func verifyInboxes(r *ranktest.Rank, tr *transport.MultiPeerTransport, peers []l
 }
 
 func basesOf(r *ranktest.Rank, tr *transport.MultiPeerTransport, w *transport.Window) []uint64 {
-	return read[uint64](r, tr, decode[layout.Window](w.KernelArg()).Bases, tr.Size())
+	var bases []uint64
+	for _, part := range read[layout.Part](r, tr, decode[layout.Window](w.KernelArg()).Parts, tr.Size()) {
+		bases = append(bases, part.Mapped)
+	}
+	return bases
 }
 
 // verifyWindow has each rank write its own word among the last of every part of a fresh window.

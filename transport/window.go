@@ -14,9 +14,6 @@ import (
 	"github.com/multipeer/multipeer/internal/subtransport"
 )
 
-// maxWindowBytes is far above any device's memory, and keeps sums of sizes from overflowing.
-const maxWindowBytes = 1 << 48
-
 // A Window is memory of equal size on every rank, which peers reach by offset. As an argument of a
 // launch it arrives in the kernel as a multipeer::Window.
 type Window struct {
@@ -26,7 +23,7 @@ type Window struct {
 	freed     atomic.Bool
 
 	memory subtransport.Memory
-	bases  *device.Buffer
+	parts  *device.Buffer
 }
 
 type windowOffer struct {
@@ -81,26 +78,23 @@ func (w *Window) connect(ctx context.Context, bytes int) error {
 	for rank, offer := range offers {
 		mapped[rank] = offer.Mapped
 	}
-	bases := make([]uint64, len(offers))
-	bases[t.job.Rank] = w.arg.Local
-	if err = w.memory.Map(ctx, mapped, bases); err == nil {
-		err = w.bases.Write(0, layout.Bytes(bases...))
+	parts := make([]layout.Part, len(offers))
+	parts[t.job.Rank].Mapped = w.arg.Local
+	if err = w.memory.Map(ctx, mapped, parts); err == nil {
+		err = w.parts.Write(0, layout.Bytes(parts...))
 	}
 	return t.job.Plane.Agree(ctx, "map a window", err)
 }
 
 func (w *Window) allocate(bytes int) (offer windowOffer, err error) {
 	t := w.transport
-	if bytes < 1 || bytes > maxWindowBytes {
-		return offer, fmt.Errorf("a window of %d bytes: use 1 to %d", bytes, maxWindowBytes)
-	}
 	if w.memory, err = t.mapper.Alloc(bytes); err == nil {
-		w.bases, err = t.job.Device.Alloc(8 * t.Size())
+		w.parts, err = t.job.Device.Alloc(len(layout.Bytes(layout.Part{})) * t.Size())
 	}
 	if err != nil {
 		return offer, fmt.Errorf("cannot allocate a window of %d bytes: %w", bytes, err)
 	}
-	w.arg.Local, w.arg.Bytes, w.arg.Bases = uint64(w.memory.Ptr()), uint64(bytes), uint64(w.bases.Ptr())
+	w.arg.Local, w.arg.Bytes, w.arg.Parts = uint64(w.memory.Ptr()), uint64(bytes), uint64(w.parts.Ptr())
 	offer.Bytes = bytes
 	offer.Mapped, err = w.memory.Offer()
 	return offer, err
@@ -169,8 +163,8 @@ func (w *Window) free() error {
 	if w.memory != nil {
 		errs = append(errs, w.memory.Free())
 	}
-	if w.bases != nil {
-		errs = append(errs, w.bases.Free())
+	if w.parts != nil {
+		errs = append(errs, w.parts.Free())
 	}
 	return errors.Join(errs...)
 }

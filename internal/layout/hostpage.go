@@ -1,6 +1,7 @@
 package layout
 
 import (
+	"cmp"
 	"fmt"
 	"structs"
 	"sync/atomic"
@@ -10,13 +11,14 @@ import (
 // Code is the outcome of a device call: multipeer::Code.
 type Code uint32
 
-// Timeout, Aborted and Mismatch are failed waits, and stay. The others concern one call.
+// Timeout, Aborted, Mismatch and Network are failed waits, and stay. The others concern one call.
 const (
 	OK Code = iota
 	Pending
 	Timeout
 	Aborted
 	Mismatch
+	Network
 	Unconnected
 	BadRank
 	BadChannel
@@ -30,7 +32,7 @@ const (
 // Wait says what a kernel was waiting for: multipeer::detail::Wait.
 type Wait uint32
 
-// The index of a [Fault] is a channel, but for the last three.
+// The index of a [Fault] is a channel for the first four, and a queue pair's number for the last two.
 const (
 	WaitPacketRoom Wait = iota
 	WaitPacket
@@ -39,6 +41,8 @@ const (
 	WaitSignal
 	WaitSignalLock
 	WaitBarrier
+	WaitQueueTurn
+	WaitCompletion
 )
 
 // HostPageBytes is the size of a [HostPage].
@@ -75,7 +79,8 @@ func (p *HostPage) Fault() *Fault {
 	return &Fault{Code: code, Wait: p.wait, Peer: int(p.peer), Index: int(p.index), Want: p.want, Seen: p.seen}
 }
 
-// Fault describes a failed device wait. For a Mismatch, Want and Seen are lengths in bytes.
+// Fault describes a failed device wait. For a Mismatch, Want and Seen are lengths in bytes. For
+// Network, they are the index of the failed request and the completion's syndrome.
 type Fault struct {
 	Code       Code
 	Wait       Wait
@@ -88,6 +93,9 @@ func (f *Fault) Error() string {
 	if f.Code == Mismatch {
 		return fmt.Sprintf("a kernel's recv of %d bytes on channel %d met a message of %d bytes from rank %d; "+
 			"sends and receives must match in order and length", f.Want, f.Index, f.Seen, f.Peer)
+	}
+	if f.Code == Network {
+		return fmt.Sprintf("request %d to rank %d failed on queue pair %#x: %s", f.Want, f.Peer, f.Index, syndromeText(f.Seen))
 	}
 	outcome := "timed out"
 	if f.Code == Aborted {
@@ -110,6 +118,21 @@ func (f *Fault) activity() string {
 		return fmt.Sprintf("waiting for its turn to raise signal %d of rank %d", f.Index, f.Peer)
 	case WaitBarrier:
 		return fmt.Sprintf("waiting for rank %d at barrier %d", f.Peer, f.Index)
+	case WaitQueueTurn:
+		return fmt.Sprintf("waiting for its turn on the queue to rank %d", f.Peer)
+	case WaitCompletion:
+		return fmt.Sprintf("waiting for the network to finish its requests to rank %d", f.Peer)
 	}
 	return fmt.Sprintf("waiting for rank %d", f.Peer)
+}
+
+// syndromeText explains the syndrome of an mlx5 error completion.
+func syndromeText(syndrome uint64) string {
+	text := map[uint64]string{
+		0x01: "bad length", 0x02: "bad request", 0x04: "the local key does not cover the buffer",
+		0x05: "the queue had already failed", 0x12: "the peer refused the request",
+		0x13: "the peer's key does not cover the buffer", 0x14: "the peer could not carry it out",
+		0x15: "the peer does not answer",
+	}[syndrome]
+	return fmt.Sprintf("%s (syndrome %#x)", cmp.Or(text, "error"), syndrome)
 }

@@ -39,7 +39,9 @@ type Handle struct {
 	Peers        uint64 // address of [Size]Peer
 	NVLRanks     uint64 // address of [NVLSize]int32
 	State        uint64 // address of the RankState
-	_            uint64
+	// QueuedPeers is the address of [Size]Peer that holds every path through a queue: those of the
+	// network peers again, and any second path to a mapped peer. It is 0 if there can be none.
+	QueuedPeers uint64
 }
 
 // Window is the kernel argument multipeer::Window.
@@ -47,8 +49,15 @@ type Window struct {
 	_     structs.HostLayout
 	Local uint64 // address of this rank's part
 	Bytes uint64
-	Bases uint64 // address of [Size]uint64: each rank's part as mapped here, or 0
+	Parts uint64 // address of [Size]Part
 	Owner uint64 // Handle.State of the transport that made the window
+}
+
+// Part tells how to reach one rank's part of a window.
+type Part struct {
+	_      structs.HostLayout
+	Mapped uint64 // a multiple of 16, or 0 if it is not mapped here
+	Region Region // through a queue
 }
 
 // PeerType is the transport planned for a peer.
@@ -74,7 +83,8 @@ type Peer struct {
 	NVLRank       int32  // -1 outside the NVL set
 	Type          PeerType
 	NativeAtomics bool // whether this device's atomics work on the peer's memory
-	_             [2]byte
+	Queued        bool // whether it is reached through a queue: see RemoteOffset
+	_             byte
 }
 
 // RankState is what all kernels of one rank share.
