@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/bytesize"
 	"github.com/multipeer/multipeer/internal/kernels"
 	"github.com/multipeer/multipeer/transport"
@@ -73,8 +74,12 @@ func (s *session) prepare(ctx context.Context, largest bytesize.Size) (err error
 		}
 	}
 	// The host hands out memory that it does not have, and kills whoever then touches it.
-	if info := s.t.Device().Info(); uint64(2*largest) > info.Memory {
-		return fmt.Errorf("two windows of %v do not fit the %d MiB of %s; lower the largest size", largest, info.Memory>>20, info.Name)
+	info, windows := s.t.Device().Info(), uint64(2)
+	if info.Kind == device.Host && s.roundTrip() {
+		windows = 4
+	}
+	if windows*uint64(largest) > info.Memory {
+		return fmt.Errorf("%d windows of %v do not fit the %d MiB of %s; lower the largest size", windows, largest, info.Memory>>20, info.Name)
 	}
 	if s.runner, err = kernels.NewRunner(ctx, s.t, int(largest)); err != nil {
 		return err

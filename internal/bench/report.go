@@ -55,7 +55,7 @@ func (r *Report) Title() string {
 
 // Setting says where it was measured.
 func (r *Report) Setting() string {
-	return fmt.Sprintf("rank 0 and rank %d, %s over %s, on %s (%s)", r.Peer, r.Transport, r.Link, r.DeviceName, r.Device)
+	return fmt.Sprintf("rank 0 and rank %d, %s over %s, on %s", r.Peer, r.Transport, r.Link, r.DeviceName)
 }
 
 // Figure plots time and bandwidth against size.

@@ -3,6 +3,8 @@
 
 #include "kernels.cu"
 
+using namespace multipeer::builtin;
+
 MULTIPEER_HOST_MODULE(multipeer_builtin_kernels, MULTIPEER_HOST_KERNEL(mp_fill),
                       MULTIPEER_HOST_KERNEL(mp_verify), MULTIPEER_HOST_KERNEL(mp_check),
                       MULTIPEER_HOST_KERNEL(mp_locate), MULTIPEER_HOST_KERNEL(mp_put),

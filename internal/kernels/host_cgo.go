@@ -6,7 +6,7 @@ package kernels
 import "C"
 
 import (
-	"context"
+	"embed"
 
 	"github.com/multipeer/multipeer/device"
 	_ "github.com/multipeer/multipeer/devicehandle/include" // so that Go's cache sees the headers change
@@ -14,8 +14,10 @@ import (
 )
 
 // Embedding makes Go's cache see this folder's .cu and .cuh files change, too.
-var _ = sources
+//
+//go:embed *.cu *.cuh
+var _ embed.FS
 
-func loadOnHost(_ context.Context, dev *device.Device) (*device.Module, error) {
+func loadOnHost(dev *device.Device) (*device.Module, error) {
 	return linked.Module(dev, C.multipeer_builtin_kernels())
 }

@@ -3,12 +3,11 @@
 package kernels
 
 import (
-	"context"
+	"errors"
 
 	"github.com/multipeer/multipeer/device"
 )
 
-// loadOnHost builds the kernels as a user's would be, since nothing could link them in.
-func loadOnHost(ctx context.Context, dev *device.Device) (*device.Module, error) {
-	return dev.Compile(ctx, device.Source{Name: "builtin.cu", Text: `#include "kernels.cu"`, Headers: sources})
+func loadOnHost(*device.Device) (*device.Module, error) {
+	return nil, errors.New("this program was built without cgo, so it has no kernels for the host device")
 }

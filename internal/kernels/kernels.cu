@@ -2,6 +2,3 @@
 #include "bench.cuh"
 #include "check.cuh"
 #include "pattern.cuh"
-
-// The host device's table of kernels names them from the global scope.
-using namespace multipeer::builtin;

@@ -3,8 +3,7 @@
 package kernels
 
 import (
-	"context"
-	"embed"
+	_ "embed"
 	"fmt"
 
 	"github.com/multipeer/multipeer/device"
@@ -32,8 +31,6 @@ const (
 var names = []Name{Check, Locate, Put, Get, SendRecv, PingPongSendRecv, PingPongPutSignal, fill, verify}
 
 var (
-	//go:embed *.cu *.cuh
-	sources embed.FS
 	//go:embed ptx/sm_80.ptx
 	ptx80 []byte
 	//go:embed ptx/sm_90.ptx
@@ -43,10 +40,10 @@ var (
 // oldestDriver is the CUDA release of generate.sh.
 const oldestDriver = 12020
 
-func load(ctx context.Context, dev *device.Device) (*device.Module, error) {
+func load(dev *device.Device) (*device.Module, error) {
 	info := dev.Info()
 	if info.Kind == device.Host {
-		return loadOnHost(ctx, dev)
+		return loadOnHost(dev)
 	}
 	ptx, err := ptxFor(info)
 	if err != nil {

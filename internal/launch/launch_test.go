@@ -36,11 +36,11 @@ func newScript(t *testing.T, ranks int, text string) *script {
 	return s
 }
 
-// onceFilesExist calls do when the ranks have made n files that match the pattern.
-func onceFilesExist(t *testing.T, pattern string, n int, do func()) {
+// onceFilesExist calls do when both ranks have made a file that matches the pattern.
+func onceFilesExist(t *testing.T, pattern string, do func()) {
 	go func() {
 		for ; t.Context().Err() == nil; time.Sleep(5 * time.Millisecond) {
-			if found, _ := filepath.Glob(pattern); len(found) == n {
+			if found, _ := filepath.Glob(pattern); len(found) == 2 {
 				do()
 				return
 			}
@@ -111,8 +111,8 @@ func TestSuccessLeavesNothingBehind(t *testing.T) {
 func TestSignalsArePassedOn(t *testing.T) {
 	s := newScript(t, 2, `trap 'echo usr1; touch told$MULTIPEER_RANK' USR1; trap 'echo term; exit' TERM
 		touch ready$MULTIPEER_RANK; while :; do sleep 0.05; done`)
-	onceFilesExist(t, "ready?", 2, func() { assert.NoError(t, unix.Kill(os.Getpid(), unix.SIGUSR1)) })
-	onceFilesExist(t, "told?", 2, func() { assert.NoError(t, unix.Kill(os.Getpid(), unix.SIGTERM)) })
+	onceFilesExist(t, "ready?", func() { assert.NoError(t, unix.Kill(os.Getpid(), unix.SIGUSR1)) })
+	onceFilesExist(t, "told?", func() { assert.NoError(t, unix.Kill(os.Getpid(), unix.SIGTERM)) })
 	require.EqualError(t, s.Run(t.Context()), "stopped by SIGTERM")
 	for rank := range s.outputs {
 		assert.Equal(t, "usr1\nterm\n", s.outputs[rank].String())
@@ -122,7 +122,7 @@ func TestSignalsArePassedOn(t *testing.T) {
 func TestCancelling(t *testing.T) {
 	s := newScript(t, 2, `echo $$ >>pids; touch ready$MULTIPEER_RANK; exec sleep 600`)
 	ctx, cancel := context.WithCancel(t.Context())
-	onceFilesExist(t, "ready?", 2, cancel)
+	onceFilesExist(t, "ready?", cancel)
 	require.ErrorIs(t, s.Run(ctx), context.Canceled)
 	assertGone(t, "pids")
 }

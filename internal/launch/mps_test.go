@@ -103,14 +103,14 @@ func TestClientsAreDetachedUnlessTheyDrain(t *testing.T) {
 			touch ready$MULTIPEER_RANK; while :; do sleep 0.05; done`)
 		s.Drains = drains
 		ctx, cancel := context.WithCancel(t.Context())
-		onceFilesExist(t, "ready?", 2, cancel)
+		onceFilesExist(t, "ready?", cancel)
 		require.ErrorIs(t, s.Run(ctx), context.Canceled)
-		want := "start gpus=2\n"
+		var detached strings.Builder
 		for pid := range strings.Lines(read(t, "pids")) {
 			if !drains {
-				want += "terminate_client 77 " + pid
+				detached.WriteString("terminate_client 77 " + pid)
 			}
 		}
-		assert.Equal(t, want+"ended\nended\nquit\n", read(t, "log"))
+		assert.Equal(t, "start gpus=2\n"+detached.String()+"ended\nended\nquit\n", read(t, "log"))
 	}
 }

@@ -1,0 +1,59 @@
+package kernels
+
+import (
+	"regexp"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/ranktest"
+)
+
+func TestEachGPUGetsPTXWithEveryKernel(t *testing.T) {
+	for major, target := range map[int]string{8: "sm_80", 9: "sm_90", 10: "sm_90"} {
+		ptx, err := ptxFor(device.Info{Major: major, DriverVersion: oldestDriver})
+		require.NoError(t, err)
+		assert.Regexp(t, `^.*CUDA 12\.2.*\n\.version 8\.2\n\.target `+target+`\n`, string(ptx[:200]))
+		var entries []Name
+		for _, match := range regexp.MustCompile(`\.entry (\w+)`).FindAllSubmatch(ptx, -1) {
+			entries = append(entries, Name(match[1]))
+		}
+		assert.ElementsMatch(t, names, entries)
+	}
+	_, err := ptxFor(device.Info{Name: "V100", Major: 7, DriverVersion: 12040})
+	require.ErrorContains(t, err, "V100 is sm_70")
+	_, err = ptxFor(device.Info{Major: 9, DriverVersion: 11080})
+	require.ErrorContains(t, err, "runs CUDA 11.8")
+}
+
+func TestPatternAndStatuses(t *testing.T) {
+	const bytes = 3<<20 + 5
+	ranktest.Everywhere(t, ranktest.Job{Ranks: 1, Mode: ranktest.Goroutines}, func(r *ranktest.Rank) {
+		tr := r.Transport()
+		runner, err := NewRunner(r.Ctx, tr, bytes+8)
+		require.NoError(r, err)
+		require.NoError(r, runner.Fill(r.Ctx, bytes+8, 0))
+		wrong := func(seed uint64) float64 {
+			n, err := runner.Verify(r.Ctx, bytes, seed)
+			require.NoError(r, err)
+			return float64(n)
+		}
+		const unrelated = bytes * 255 / 256
+		assert.InEpsilon(r, unrelated, wrong(0), 0.001, "nothing has arrived")
+
+		shape := CopyShape(tr.Device().Info(), 2)
+		put, err := runner.Run(r.Ctx, Put, shape, runner.Dst, runner.Src, 0, bytes, 1)
+		require.NoError(r, err)
+		assert.Positive(r, put.Elapsed)
+		assert.Zero(r, wrong(0))
+		assert.InEpsilon(r, unrelated, wrong(1), 0.001, "another pair's data")
+
+		require.NoError(r, runner.Stream.Copy(runner.Dst.Ptr(), runner.Src.Ptr().Add(8), bytes))
+		assert.InEpsilon(r, unrelated, wrong(0), 0.001, "shifted by a word")
+
+		_, err = runner.Run(r.Ctx, Put, shape, runner.Dst, runner.Src, 0, 3*bytes, 1)
+		require.EqualError(r, err, "block 0 of kernel mp_put: outside the window")
+	})
+}
