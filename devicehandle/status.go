@@ -10,14 +10,15 @@ import (
 // host reads it.
 type Status uint32
 
-// Timeout, Aborted and Mismatch fail the transport for good. The others concern one call, which
-// has touched no memory.
+// Timeout, Aborted, Mismatch and Network fail the transport for good. The others concern one call,
+// which has touched no memory.
 const (
 	OK          = Status(layout.OK)
 	Pending     = Status(layout.Pending)     // a test found its condition false
 	Timeout     = Status(layout.Timeout)     // a wait passed its deadline
 	Aborted     = Status(layout.Aborted)     // the transport failed or was closed
 	Mismatch    = Status(layout.Mismatch)    // a recv met a message of another length
+	Network     = Status(layout.Network)     // a request to a network peer failed
 	Unconnected = Status(layout.Unconnected) // no path to the peer is connected
 	BadRank     = Status(layout.BadRank)
 	BadChannel  = Status(layout.BadChannel)
@@ -34,6 +35,7 @@ var statusText = [...]string{
 	Timeout:     "timed out",
 	Aborted:     "aborted",
 	Mismatch:    "lengths of send and recv differ",
+	Network:     "network error",
 	Unconnected: "peer not connected",
 	BadRank:     "no such rank",
 	BadChannel:  "no such channel",

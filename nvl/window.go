@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/internal/subtransport"
 )
 

@@ -72,8 +72,8 @@ type Memory interface {
 	Withdraw()
 
 	// Map maps the parts of the connected peers from all ranks' offers, and writes their addresses
-	// into bases. Both slices are indexed by rank.
-	Map(ctx context.Context, offers []json.RawMessage, bases []uint64) error
+	// into parts. Both slices are indexed by rank.
+	Map(ctx context.Context, offers []json.RawMessage, parts []layout.Part) error
 
 	Resource
 }

@@ -5,15 +5,16 @@
 
 namespace multipeer {
 
-// timeout, aborted and mismatch are failed waits. They fail the transport for good: from then on
-// the rank's kernels publish no data, signal or credit. The others concern one call, which has
-// touched no memory.
+// timeout, aborted, mismatch and network are failed waits. They fail the transport for good: from
+// then on the rank's kernels publish no data, signal or credit. The others concern one call, which
+// has touched no memory.
 enum class Code : uint32_t {
   ok,
   pending,      // a test found its condition false
   timeout,      // a wait passed its deadline
   aborted,      // the transport failed or was closed
   mismatch,     // a recv met a message of another length
+  network,      // a request to a network peer failed
   unconnected,  // no path to the peer is connected
   bad_rank,
   bad_channel,

@@ -30,7 +30,7 @@ MULTIPEER_FN bool holds(const Window& window, const RankState* owner, size_t off
 }
 
 MULTIPEER_FN char* base_of(const Window& window, int32_t rank) {
-  return Access::data(window).bases[rank];
+  return Access::data(window).parts[rank].mapped;
 }
 
 }  // namespace detail

@@ -25,7 +25,7 @@ class World {
       for (int p = 0; p < size; ++p) {
         peers.push_back({inboxes[r * size + p], inboxes[p * size + r],
                          memory.zeroed(slots + shape.channels * sizeof(ChannelState)), p,
-                         p == r ? multipeer::Type::self : multipeer::Type::nvl, true});
+                         p == r ? multipeer::Type::self : multipeer::Type::nvl, true, false});
       }
       HandleData& h = handles_[r];
       h.version = kVersion;
@@ -46,12 +46,12 @@ class World {
 
   // One for each rank.
   std::vector<multipeer::Window> window(size_t bytes) {
-    std::vector<char*> bases(size_);
-    for (char*& base : bases) base = memory_.zeroed(bytes);
+    std::vector<multipeer::detail::Part> parts(size_);
+    for (auto& part : parts) part.mapped = memory_.zeroed(bytes);
     std::vector<multipeer::Window> windows;
     for (int r = 0; r < size_; ++r) {
       windows.push_back(as<multipeer::Window>(
-          multipeer::detail::WindowData{bases[r], bytes, upload(bases), handles_[r].state}));
+          multipeer::detail::WindowData{parts[r].mapped, bytes, upload(parts), handles_[r].state}));
     }
     return windows;
   }

@@ -26,6 +26,8 @@ enum class Wait : uint32_t {
   signal,
   signal_lock,
   barrier,
+  queue_turn,
+  completion,
 };
 
 // Pinned host memory: the host's abort word, and the record of the rank's first failed wait.
@@ -51,6 +53,7 @@ struct alignas(16) PeerEntry {
   int32_t nvl_rank;
   Type type;
   bool native_atomics;
+  bool queued;  // reached through a queue: then the outbox is a local mirror of the peer's inbox
 };
 
 // One channel of an inbox. Its staging ring follows it.
@@ -141,13 +144,31 @@ struct HandleData {
   const PeerEntry* peers;
   const int32_t* nvl_ranks;
   RankState* state;
-  uint64_t reserved;
+  const PeerEntry* queued_peers;  // every path through a queue, or null
+};
+
+constexpr uint32_t kMaxRails = 4;
+
+struct Keys {
+  uint32_t local, remote;
+};
+
+// A pair of registered buffers, one here and one at the peer.
+struct Region {
+  uint64_t remote;  // 0 if there is none
+  Keys keys[kMaxRails];
+};
+
+// How to reach one rank's part of a window.
+struct Part {
+  char* mapped;  // a multiple of 16, or null
+  Region region;
 };
 
 struct WindowData {
   char* local;
   uint64_t bytes;
-  char* const* bases;  // by global rank; every base is a multiple of 16
+  const Part* parts;  // by global rank
   const RankState* owner;
 };
 
