@@ -35,8 +35,9 @@ type Bootstrap interface {
 // ErrClosed is the error of an AllGather that is pending at, or called after, this rank's Close.
 var ErrClosed = mesh.ErrClosed
 
-// LocalRank returns b's number among the job's ranks on its host, if it is known. A caller's own
-// Bootstrap can tell it with a method LocalRank() int, whose result is negative when it does not know.
+// LocalRank returns b's number among the job's ranks on its host, as its launcher tells it or else
+// by ascending rank. A caller's own Bootstrap can tell it with a method LocalRank() int, whose result
+// is negative when it does not know.
 func LocalRank(b Bootstrap) (rank int, ok bool) {
 	if l, ok := b.(interface{ LocalRank() int }); ok && l.LocalRank() >= 0 {
 		return l.LocalRank(), true

@@ -51,8 +51,8 @@ func meet(ctx context.Context, p place, attend way) (*connected, error) {
 	}
 	log.LogAttrs(ctx, slog.LevelInfo, "ranks have met", slog.Int("rank", p.rank), slog.Int("size", p.size),
 		slog.Any("addrs", met.Addrs), slog.Duration("took", time.Since(start)))
-	if p.localRank == unknown && p.oneHost {
-		p.localRank = p.rank
+	if p.localRank == unknown {
+		p.localRank = met.LocalRank
 	}
 	return &connected{mesh: met.Mesh, localRank: p.localRank, addrs: met.Addrs}, nil
 }

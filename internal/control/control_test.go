@@ -73,3 +73,110 @@ func TestStepThatFailsOnSomeRanksFailsOnAll(t *testing.T) {
 	errs = each(planes, func(p *Plane) error { return p.Agree(t.Context(), "fall back", nil) })
 	assert.NoError(t, errors.Join(errs...), "the plane outlives a failed step")
 }
+
+func TestValueThatCannotTravelFailsOnAll(t *testing.T) {
+	errs := each(join(t, 3), func(p *Plane) error {
+		_, err := p.AllGather(t.Context(), "large", make([]byte, p.Rank()/2*(MaxBytes+1)), nil)
+		assert.ErrorContains(t, err, "over the limit")
+		_, err = Gather(t.Context(), p, "ratio", 1/float64(p.Rank()-2), nil)
+		return err
+	})
+	for _, err := range errs {
+		step, ok := errors.AsType[*StepError](err)
+		require.True(t, ok, err)
+		assert.Equal(t, 2, step.Rank)
+	}
+}
+
+func TestSameBlamesTheMinority(t *testing.T) {
+	errs := each(join(t, 4), func(p *Plane) error {
+		assert.NoError(t, Same(t.Context(), p, "settings", "the channel count", 16))
+		return Same(t.Context(), p, "window", "the size", []int{64, 128, 128, 128}[p.Rank()])
+	})
+	for _, err := range errs {
+		assert.EqualError(t, err, "rank 0: window: the size is 64, but 128 on rank 1; all ranks must give the same")
+	}
+}
+
+func TestPlaneOutlivesItsBootstrap(t *testing.T) {
+	boots := bootstrap.InProcess(3)
+	planes, errs := joinOver(t.Context(), t, boots)
+	require.NoError(t, errors.Join(errs...))
+	require.NoError(t, errors.Join(each(boots, bootstrap.Bootstrap.Close)...))
+	require.NoError(t, errors.Join(each(planes, func(p *Plane) error { return p.Agree(t.Context(), "on", nil) })...))
+	require.NoError(t, planes[0].Verdict(t.Context()))
+
+	planes[1].Abort(nil)
+	for _, p := range planes {
+		<-p.Done()
+		assert.Regexp(t, `^rank 1 .*aborted$`, p.Verdict(t.Context()).Error())
+	}
+}
+
+// own is a caller's bootstrap: it tells nothing of addresses, and its all-gather may be flawed.
+type own struct {
+	bootstrap.Bootstrap
+	spoil func(blocks [][]byte) [][]byte
+}
+
+func (o own) AllGather(_ context.Context, mine []byte) ([][]byte, error) {
+	blocks, err := o.Bootstrap.AllGather(context.Background(), mine)
+	if err != nil {
+		return nil, err
+	}
+	return o.spoil(blocks), nil
+}
+
+func ownBootstraps(t *testing.T, spoil func([][]byte) [][]byte) []bootstrap.Bootstrap {
+	t.Setenv("MULTIPEER_SOCKET_IFNAME", "lo")
+	boots := bootstrap.InProcess(3)
+	for i, b := range boots {
+		t.Cleanup(func() { b.Close() })
+		boots[i] = own{b, spoil}
+	}
+	return boots
+}
+
+func TestJoinOverACallersAllGather(t *testing.T) {
+	_, errs := joinOver(t.Context(), t, ownBootstraps(t, func(blocks [][]byte) [][]byte {
+		for _, block := range blocks {
+			assert.Len(t, block, len(blocks[0]), "as MPI_Allgather needs")
+		}
+		return blocks
+	}))
+	assert.NoError(t, errors.Join(errs...))
+}
+
+func TestJoinExplainsAFlawedAllGather(t *testing.T) {
+	for want, spoil := range map[string]func([][]byte) [][]byte{
+		"2 blocks for 3 ranks":             func(b [][]byte) [][]byte { return b[:2] },
+		"put rank 1's block in its place":  func(b [][]byte) [][]byte { b[0], b[1] = b[1], b[0]; return b },
+		"cut short":                        func(b [][]byte) [][]byte { b[2] = b[2][:100]; return b },
+		"rank 2: is in another collective": func(b [][]byte) [][]byte { b[2] = []byte("something else"); return b },
+		"rank 2: speaks protocol version":  func(b [][]byte) [][]byte { b[2][7]++; return b },
+		"rank 2: has size 4":               func(b [][]byte) [][]byte { b[2][15]++; return b },
+	} {
+		_, errs := joinOver(t.Context(), t, ownBootstraps(t, spoil))
+		for _, err := range errs {
+			assert.ErrorContains(t, err, want)
+		}
+	}
+}
+
+func TestJoinAbandonsAnAllGatherThatIgnoresItsContext(t *testing.T) {
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
+	defer cancel()
+	_, errs := joinOver(ctx, t, ownBootstraps(t, nil)[:1])
+	assert.ErrorIs(t, errs[0], context.DeadlineExceeded)
+}
+
+func TestOneRankNeedsNoNetwork(t *testing.T) {
+	t.Setenv("MULTIPEER_SOCKET_IFNAME", "=no-such")
+	assert.NoError(t, join(t, 1)[0].Agree(t.Context(), "alone", nil))
+}
+
+func BenchmarkJoinEightRanks(b *testing.B) {
+	for b.Loop() {
+		each(join(b, 8), (*Plane).Close)
+	}
+}

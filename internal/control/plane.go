@@ -108,7 +108,7 @@ func (p *Plane) Verdict(ctx context.Context) error {
 	return p.Err()
 }
 
-// Close leaves the job in good order. It is not collective, returns within about a second whatever the
+// Close leaves the job in good order. It is not collective, returns in bounded time whatever the
 // other ranks do, and may be called again. It always returns nil.
 func (p *Plane) Close() error {
 	p.mesh.Close()

@@ -16,8 +16,13 @@ import (
 // MaxSize is the largest number of ranks.
 const MaxSize = 1 << 20
 
-// closeLimit bounds how long Close waits for neighbours to hang up.
-const closeLimit = time.Second
+const (
+	// flushLimit bounds how long Close writes. Only a neighbour that has stopped reading, with much data
+	// due, makes it wait that long. It is generous because a bye that is cut off reads as a death.
+	flushLimit = 10 * time.Second
+	// hangUpLimit bounds how long Close then waits for the neighbours to hang up.
+	hangUpLimit = time.Second
+)
 
 // ErrClosed is the error of a call that is pending at, or made after, Close.
 var ErrClosed = errors.New("this rank has closed its connections")
@@ -95,31 +100,44 @@ func (m *Mesh) wake() {
 }
 
 // Close leaves the job in good order: it is no fault, and the collectives that this rank has finished
-// still finish on the others. It returns within about a second, and may be called again.
+// still finish on the others. It returns in bounded time, and may be called again.
 func (m *Mesh) Close() {
 	m.closeOnce.Do(func() {
 		m.mu.Lock()
 		m.closed = true
 		bye := encodeNote(note{Bye: true, Departure: m.ownDeparture()})
-		links := m.flood(bye)
+		writes := m.flood(bye)
 		m.mu.Unlock()
 		close(m.closing)
+		awaitWrites(writes, flushLimit)
 
 		// A neighbour hangs up when it has read the bye, and so all that came before it.
-		deadline := time.Now().Add(closeLimit)
-		for _, l := range links {
+		deadline := time.Now().Add(hangUpLimit)
+		for _, l := range m.links {
 			l.conn.SetDeadline(deadline)
 		}
 		m.running.Wait()
 	})
 }
 
-// flood queues a message on every link, and returns the links. The caller holds mu.
-func (m *Mesh) flood(message []byte) []*link {
-	links := make([]*link, 0, len(m.links))
+// flood queues a message on every link, and returns what awaitWrites takes. The caller holds mu.
+func (m *Mesh) flood(message []byte) (writes []<-chan struct{}) {
 	for _, l := range m.links {
-		m.send(l, message)
-		links = append(links, l)
+		if m.send(l, message); l.flushed != nil {
+			writes = append(writes, l.flushed)
+		}
 	}
-	return links
+	return writes
+}
+
+// awaitWrites waits, for a limited time, until the kernel has a flood's messages.
+func awaitWrites(writes []<-chan struct{}, limit time.Duration) {
+	expired := time.After(limit)
+	for _, flushed := range writes {
+		select {
+		case <-flushed:
+		case <-expired:
+			return
+		}
+	}
 }

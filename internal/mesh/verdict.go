@@ -64,24 +64,12 @@ func (m *Mesh) fail(f *Fault) {
 		return
 	}
 	m.fault = f
-	var writes []chan struct{}
-	for _, l := range m.flood(encodeNote(note{Fault: f})) {
-		if l.flushed != nil {
-			writes = append(writes, l.flushed)
-		}
-	}
+	writes := m.flood(encodeNote(note{Fault: f}))
 	m.mu.Unlock()
 
 	// The verdict leaves before the caller hears of it. Were the process to exit first, its
 	// neighbours would blame it instead.
-	ctx, cancel := context.WithTimeout(context.Background(), grace)
-	defer cancel()
-	for _, flushed := range writes {
-		select {
-		case <-flushed:
-		case <-ctx.Done():
-		}
-	}
+	awaitWrites(writes, hangUpLimit)
 	close(m.failed)
 }
 

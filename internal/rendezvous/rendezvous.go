@@ -6,6 +6,7 @@
 package rendezvous
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -13,9 +14,11 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/multipeer/multipeer/internal/blame"
+	"github.com/multipeer/multipeer/internal/env"
 	"github.com/multipeer/multipeer/internal/mesh"
 	"github.com/multipeer/multipeer/internal/netaddr"
 	"github.com/multipeer/multipeer/internal/wire"
@@ -38,8 +41,9 @@ type Rank struct {
 
 // A Result is a rank's place in the job.
 type Result struct {
-	Mesh  *mesh.Mesh
-	Addrs []netip.Addr // at which the others reach this rank
+	Mesh      *mesh.Mesh
+	Addrs     []netip.Addr // at which the others reach this rank
+	LocalRank int          // the number of lower ranks on this machine
 }
 
 // A hello is a member's first frame. Its fields keep their meaning in all versions.
@@ -49,11 +53,20 @@ type hello struct {
 	Size    int    `json:"size"`
 	Host    string `json:"host"`
 	PID     int    `json:"pid"`
+	Machine string `json:"machine"`
 }
 
 func (r Rank) hello() hello {
-	return hello{Version: wire.Version, Rank: r.Rank, Size: r.Size, Host: blame.Host(), PID: os.Getpid()}
+	return hello{Version: wire.Version, Rank: r.Rank, Size: r.Size, Host: blame.Host(), PID: os.Getpid(), Machine: machine()}
 }
+
+// machine tells hosts apart even when they share a name, and joins the containers of one host.
+func machine() string { return fmt.Sprintf("%.256s", cmp.Or(env.HostID.Get(), bootID(), blame.Host())) }
+
+var bootID = sync.OnceValue(func() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return string(id)
+})
 
 func (h hello) String() string { return blame.Rank(h.Rank, h.Host) }
 
@@ -66,10 +79,11 @@ type report struct {
 
 // A bulletin is any frame from the root. One with Failure or Secret is the last.
 type bulletin struct {
-	Missing string                   `json:"missing,omitempty"`
-	Failure *failure                 `json:"failure,omitempty"`
-	Secret  []byte                   `json:"secret,omitempty"`
-	Peers   map[int]netaddr.Endpoint `json:"peers,omitempty"`
+	Missing   string                   `json:"missing,omitempty"`
+	Failure   *failure                 `json:"failure,omitempty"`
+	Secret    []byte                   `json:"secret,omitempty"`
+	Peers     map[int]netaddr.Endpoint `json:"peers,omitempty"`
+	LocalRank int                      `json:"local_rank,omitempty"`
 }
 
 // A failure is the reason, the same on all ranks, why a meeting came to nothing.
@@ -101,5 +115,5 @@ func (r Rank) listen(ctx context.Context, used []netip.Addr) (*net.TCPListener, 
 // connect builds the mesh from the root's last bulletin.
 func (r Rank) connect(ctx context.Context, l *net.TCPListener, own netaddr.Endpoint, b bulletin) (Result, error) {
 	m, err := mesh.Connect(ctx, mesh.Config{Rank: r.Rank, Size: r.Size, Listener: l, Peers: b.Peers, Secret: b.Secret, Timeout: r.Timeout})
-	return Result{Mesh: m, Addrs: own.Addrs}, err
+	return Result{Mesh: m, Addrs: own.Addrs, LocalRank: b.LocalRank}, err
 }

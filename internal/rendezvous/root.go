@@ -21,8 +21,8 @@ import (
 const (
 	// linger is how long a root whose meeting has failed stays to tell the ranks still on their way.
 	linger = 2 * time.Second
-	// hangUpLimit bounds the delivery of the last bulletins.
-	hangUpLimit = time.Second
+	// hangUpLimit, and hangUpPerRank for each rank, bound the delivery of the last bulletins.
+	hangUpLimit, hangUpPerRank = time.Second, 10 * time.Millisecond
 	// spareDescriptors is what the root needs beside one descriptor for each rank.
 	spareDescriptors = 64
 )
@@ -231,9 +231,11 @@ func (m *meeting) introduce(own netaddr.Endpoint) bulletin {
 	// No rank may finish, and come to a next meeting at this listener, while this one still admits.
 	m.gate.Close()
 	secret := wire.NewSecret()
-	m.seats[0] = &guest{endpoint: &own, news: make(chan bulletin, 1)}
+	m.seats[0] = &guest{hello: m.hello(), endpoint: &own, news: make(chan bulletin, 1)}
+	ranksOn := map[string]int{}
 	for rank, g := range m.seats {
-		b := bulletin{Secret: secret[:], Peers: map[int]netaddr.Endpoint{}}
+		b := bulletin{Secret: secret[:], Peers: map[int]netaddr.Endpoint{}, LocalRank: ranksOn[g.Machine]}
+		ranksOn[g.Machine]++
 		for _, peer := range mesh.Dialed(rank, m.Size) {
 			b.Peers[peer] = *m.seats[peer].endpoint
 		}
@@ -271,7 +273,7 @@ func (m *meeting) announce(ctx context.Context, f *failure) {
 func (m *meeting) adjourn() {
 	m.gate.Close()
 	close(m.over)
-	deadline := time.Now().Add(hangUpLimit + time.Duration(m.Size)*time.Millisecond)
+	deadline := time.Now().Add(hangUpLimit + time.Duration(m.Size)*hangUpPerRank)
 	for _, g := range m.guests {
 		close(g.news)
 		g.conn.SetDeadline(deadline)

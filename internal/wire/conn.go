@@ -18,6 +18,8 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"slices"
+	"sync"
 	"time"
 )
 
@@ -33,6 +35,9 @@ const (
 )
 
 var errForged = errors.New("a frame was not sealed with this job's secret")
+
+// frames holds buffers for frames on their way out.
+var frames = sync.Pool{New: func() any { return new([]byte) }}
 
 // A Conn is an authenticated connection. One goroutine may send while another receives.
 type Conn struct {
@@ -51,9 +56,10 @@ func (d *direction) nextNonce() []byte {
 	return binary.BigEndian.AppendUint64(make([]byte, 4, 12), d.frames)
 }
 
-func (d *direction) seal(payload []byte) []byte {
+// seal appends the frame of a payload to buf.
+func (d *direction) seal(buf, payload []byte) []byte {
 	n := len(payload) + d.aead.Overhead()
-	frame := binary.BigEndian.AppendUint32(make([]byte, 0, prefixLen+n), uint32(n))
+	frame := binary.BigEndian.AppendUint32(slices.Grow(buf, prefixLen+n), uint32(n))
 	return d.aead.Seal(frame, d.nextNonce(), payload, nil)
 }
 
@@ -83,7 +89,10 @@ func (c *Conn) Send(payload []byte) error {
 	if len(payload) > MaxFrame {
 		return fmt.Errorf("a frame of %d bytes is over the limit of %d", len(payload), MaxFrame)
 	}
-	_, err := c.raw.Write(c.out.seal(payload))
+	buf, _ := frames.Get().(*[]byte)
+	defer frames.Put(buf)
+	*buf = c.out.seal((*buf)[:0], payload)
+	_, err := c.raw.Write(*buf)
 	return err
 }
 

@@ -1,0 +1,120 @@
+package bootstrap
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+	"golang.org/x/sys/unix"
+)
+
+// roleVar makes the test binary act as part of a job.
+const roleVar = "BOOTSTRAP_TEST_ROLE"
+
+func TestMain(m *testing.M) {
+	role, ok := map[string]func(context.Context) error{"rank": actAsRank, "crowd": actAsCrowd}[os.Getenv(roleVar)]
+	if !ok {
+		goleak.VerifyTestMain(m)
+		return
+	}
+	if err := role(context.Background()); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+}
+
+// actAsRank meets twice, and prints every rank's local rank.
+func actAsRank(ctx context.Context) error {
+	var all [][]byte
+	for range 2 {
+		boot, err := FromEnv(ctx)
+		if err != nil {
+			return err
+		}
+		defer boot.Close()
+		local, _ := LocalRank(boot)
+		if all, err = boot.AllGather(ctx, fmt.Append(nil, local)); err != nil {
+			return err
+		}
+	}
+	fmt.Printf("%s", all)
+	return nil
+}
+
+// A process is the test binary in a role. Its environment holds only the given variables.
+type process struct {
+	*exec.Cmd
+	stdout, stderr bytes.Buffer
+}
+
+func newProcess(tb testing.TB, role, variables string) *process {
+	p := &process{Cmd: exec.CommandContext(tb.Context(), os.Args[0])}
+	p.Env = slices.Concat([]string{roleVar + "=" + role, "MULTIPEER_TIMEOUT=30s", "GORACE=atexit_sleep_ms=0"}, strings.Fields(variables))
+	p.Stdout, p.Stderr = &p.stdout, &p.stderr
+	return p
+}
+
+// rankProcesses returns one process for each rank, with its number in place of "#" in the variables.
+func rankProcesses(t *testing.T, size int, variables string) []*process {
+	ranks := make([]*process, size)
+	for rank := range ranks {
+		ranks[rank] = newProcess(t, "rank", strings.ReplaceAll(variables, "#", fmt.Sprint(rank)))
+	}
+	return ranks
+}
+
+func requireLocalRanks(t *testing.T, want string, ranks []*process) {
+	t.Helper()
+	for rank, err := range each(ranks, (*process).Run) {
+		require.NoError(t, err, "rank %d: %s", rank, &ranks[rank].stderr)
+		assert.Equal(t, want, ranks[rank].stdout.String())
+	}
+}
+
+// each runs f for every item at once, and returns the errors by index.
+func each[T any](items []T, f func(T) error) []error {
+	errs := make([]error, len(items))
+	var wg sync.WaitGroup
+	for i, item := range items {
+		wg.Go(func() { errs[i] = f(item) })
+	}
+	wg.Wait()
+	return errs
+}
+
+// reservePort keeps a loopback port from other programs, yet lets a rank listen on it.
+func reservePort(t *testing.T) int {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	require.NoError(t, err)
+	t.Cleanup(func() { unix.Close(fd) })
+	require.NoError(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1))
+	require.NoError(t, unix.Bind(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}))
+	name, err := unix.Getsockname(fd)
+	require.NoError(t, err)
+	return name.(*unix.SockaddrInet4).Port
+}
+
+// setVariables gives this process the variables, and none of a launcher that it may run under.
+func setVariables(t *testing.T, variables string) {
+	for _, entry := range os.Environ() {
+		name, _, _ := strings.Cut(entry, "=")
+		for _, prefix := range strings.Fields("MULTIPEER_ SLURM_ PMI OMPI_ MPI_ TORCH MASTER_ RANK WORLD_SIZE LOCAL_") {
+			if strings.HasPrefix(name, prefix) {
+				t.Setenv(name, "")
+			}
+		}
+	}
+	for entry := range strings.FieldsSeq(variables) {
+		name, value, _ := strings.Cut(entry, "=")
+		t.Setenv(name, value)
+	}
+}
