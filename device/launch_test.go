@@ -105,7 +105,7 @@ func TestResidentBlocksCanWaitForEachOther(t *testing.T) {
 		relay, token := r.kernel("relay"), r.alloc(4)
 		limit := must(relay.MaxResidentBlocks(64, 0))(r)
 		config := device.LaunchConfig{Grid: device.Dim3{X: limit + 1}, Block: device.Dim3{X: 64}, Resident: true}
-		assert.ErrorIs(r, r.stream.LaunchWith(relay, config, token), device.ErrNotResident)
+		r.is(r.stream.LaunchWith(relay, config, token), device.ErrNotResident)
 
 		config.Grid.X = min(limit, 48)
 		r.ok(r.stream.LaunchWith(relay, config, token))

@@ -34,28 +34,29 @@ func newResource(name string, object io.Closer) *resource {
 }
 
 // create makes an object that belongs to d.
-func create[T io.Closer](d *Device, name string, build func() (T, error)) (object T, _ *resource, err error) {
-	parent := d.res
-	if err := parent.acquire(); err != nil {
-		return object, nil, err
-	}
-	if object, err = build(); err != nil {
-		return object, nil, errors.Join(err, parent.release())
-	}
-	r := newResource(name, object)
-	r.parent = parent
-	if !parent.adopt(r) {
-		return object, nil, errors.Join(parent.errClosed(), r.Close())
-	}
-	return object, r, nil
+func create[T io.Closer](d *Device, name string, build func() (T, error)) (object T, r *resource, err error) {
+	err = d.res.Use(func() error {
+		if object, err = build(); err != nil {
+			return err
+		}
+		r = newResource(name, object)
+		if !d.res.adopt(r) {
+			return errors.Join(d.res.errClosed(), r.Close())
+		}
+		return nil
+	})
+	return object, r, err
 }
 
+// adopt makes child use r, and reports whether r is still open.
 func (r *resource) adopt(child *resource) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.children == nil {
 		r.children = map[*resource]int{}
 	}
+	child.parent = r
+	r.uses++
 	r.made++
 	r.children[child] = r.made
 	return !r.closed
@@ -101,15 +102,16 @@ func (r *resource) release() error {
 }
 
 // Use implements [driver.Owned].
-func (r *resource) Use(f func() error) error {
+func (r *resource) Use(f func() error) (err error) {
 	if err := r.acquire(); err != nil {
 		return err
 	}
-	err := f()
-	if released := r.release(); released != nil {
-		return errors.Join(err, released)
-	}
-	return err
+	defer func() {
+		if released := r.release(); released != nil {
+			err = errors.Join(err, released)
+		}
+	}()
+	return f()
 }
 
 // Close implements [driver.Owned].

@@ -112,3 +112,8 @@ func sequence(n int) []uint32 {
 	}
 	return words
 }
+
+func (r *rig) is(err, target error) {
+	r.Helper()
+	assert.ErrorIs(r, err, target)
+}

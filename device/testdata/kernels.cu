@@ -22,9 +22,9 @@ extern "C" __global__ void echo(int64_t* out, int8_t a, int64_t b, int16_t c, fl
 extern "C" __global__ void locate(uint32_t* out) {
   unsigned block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
   unsigned thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
-  out[block * blockDim.x * blockDim.y * blockDim.z + thread] =
-      blockIdx.z << 20 | blockIdx.y << 16 | blockIdx.x << 12 | threadIdx.z << 8 | threadIdx.y << 4 |
-      threadIdx.x;
+  out[block * blockDim.x * blockDim.y * blockDim.z + thread] = blockIdx.z << 20 | blockIdx.y << 16 |
+                                                               blockIdx.x << 12 | threadIdx.z << 8 |
+                                                               threadIdx.y << 4 | threadIdx.x;
 }
 
 namespace sums {

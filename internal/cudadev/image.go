@@ -51,6 +51,12 @@ func cubinKernels(image []byte) (names []string, err error) {
 	if file.Machine != elf.EM_CUDA {
 		return nil, fmt.Errorf("it is for %v", file.Machine)
 	}
+	for _, s := range file.Sections {
+		// Sections of shared memory have a size, and no bytes in the file.
+		if s.Type == elf.SHT_PROGBITS && s.Offset+s.FileSize > uint64(len(image)) {
+			return nil, fmt.Errorf("section %s ends past it", s.Name)
+		}
+	}
 	symbols, err := file.Symbols()
 	for _, s := range symbols {
 		if elf.ST_TYPE(s.Info) == elf.STT_FUNC && s.Other&cubinEntry != 0 && s.Section != elf.SHN_UNDEF {

@@ -1,4 +1,4 @@
-// Package devicetest runs a test on every kind of device.
+// Package devicetest opens devices for tests, and closes them when the test ends.
 package devicetest
 
 import (
@@ -13,32 +13,48 @@ import (
 	"github.com/multipeer/multipeer/internal/testenv"
 )
 
-// Each runs test on the host, on the stub CUDA driver and on a GPU, as subtests of those names. Each
-// call of open returns a new Device on the same GPU, which is closed when the test ends.
+// Each runs test on the host, on the stub driver and on a GPU, as the subtests host, stub and cuda.
+// Each call of open returns a new Device on the same GPU.
 func Each(t *testing.T, test func(t *testing.T, open func() *device.Device)) {
-	t.Run("host", func(t *testing.T) {
-		testenv.Tool(t, "g++")
-		run(t, test, device.Host, device.Open, func(err error) { testenv.Missing(t, err.Error()) })
-	})
+	t.Run("host", func(t *testing.T) { test(t, func() *device.Device { return Host(t) }) })
 	t.Run("stub", func(t *testing.T) {
 		process := stub.Start(t, stub.HGX(1)).Process(0)
-		run(t, test, device.CUDA, process.Open, func(err error) { t.Fatal(err) })
+		test(t, func() *device.Device { return Stub(t, process, device.Options{}) })
 	})
-	t.Run("cuda", func(t *testing.T) {
-		run(t, test, device.CUDA, device.Open, func(err error) { testenv.NoGPU(t, err) })
-	})
+	t.Run("cuda", func(t *testing.T) { test(t, func() *device.Device { return GPU(t) }) })
 }
 
-func run(t *testing.T, test func(*testing.T, func() *device.Device), kind device.Kind,
-	open func(device.Options) (*device.Device, error), absent func(error),
-) {
-	test(t, func() *device.Device {
-		dev, err := open(device.Options{Kind: kind})
-		if errors.Is(err, device.ErrNotSupported) {
-			absent(err)
-		}
-		require.NoError(t, err)
-		t.Cleanup(func() { assert.NoError(t, dev.Close()) })
-		return dev
-	})
+// Host opens the host device.
+func Host(tb testing.TB) *device.Device {
+	tb.Helper()
+	testenv.Tool(tb, "g++")
+	dev, err := device.Open(device.Options{Kind: device.Host})
+	if errors.Is(err, device.ErrNotSupported) {
+		testenv.Missing(tb, "cgo")
+	}
+	return keep(tb, dev, err)
+}
+
+// Stub opens one of a stub process's GPUs.
+func Stub(tb testing.TB, p *stub.Process, o device.Options) *device.Device {
+	tb.Helper()
+	dev, err := p.Open(o)
+	return keep(tb, dev, err)
+}
+
+// GPU opens the first GPU.
+func GPU(tb testing.TB) *device.Device {
+	tb.Helper()
+	dev, err := device.Open(device.Options{Kind: device.CUDA})
+	if errors.Is(err, device.ErrNotSupported) {
+		testenv.NoGPU(tb, err)
+	}
+	return keep(tb, dev, err)
+}
+
+func keep(tb testing.TB, dev *device.Device, err error) *device.Device {
+	tb.Helper()
+	require.NoError(tb, err)
+	tb.Cleanup(func() { assert.NoError(tb, dev.Close()) })
+	return dev
 }

@@ -20,10 +20,9 @@ const (
 	moduleTemplate = "MULTIPEER_HOST_MODULE(" + moduleSymbol + ", " + kernelsMarker + ")\n"
 )
 
-var (
-	// externShared matches `extern __shared__ T name[];`, with T and name as its groups.
-	externShared = regexp.MustCompile(`\bextern\s((?:[^;{}"]|"[^"\n]*")*?)\b` + sharedMarker + `\b([^;{}]*?)(\w+)\s*\[\s*\]\s*;`)
-)
+// externShared matches `extern __shared__ T name[];`. Its last group is the name, and the others are
+// what else stands there.
+var externShared = regexp.MustCompile(`(?:extern(\s[^;{}]*?)` + sharedMarker + `|` + sharedMarker + `\s+extern)(\s[^;{}]*?)(\w+)\s*\[\s*\]\s*;`)
 
 // export turns a preprocessed source into plain C++ that lists its kernels.
 func export(text string) (string, error) {
@@ -59,8 +58,10 @@ func findKernels(text string) []string {
 			if i := slices.Index(head, "extern"); i >= 0 && i+1 < len(head) && head[i+1][0] == '"' {
 				inner.externC = head[i+1] == `"C"`
 			}
-			if i := slices.Index(head, "namespace"); i >= 0 && i+1 < len(head) {
-				inner.prefix += strings.Join(head[i+1:], "") + "::"
+			if i := slices.Index(head, "namespace"); i >= 0 {
+				if name, _, _ := strings.Cut(strings.Join(head[i+1:], ""), "__attribute__"); name != "" {
+					inner.prefix += name + "::"
+				}
 			}
 			if name := functionName(head); name != "" && inner.externC && slices.Contains(head, globalMarker) {
 				names = append(names, inner.prefix+name)
