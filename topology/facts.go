@@ -116,6 +116,9 @@ func (f *Facts) validate(rank, size int) error {
 		return err
 	}
 	for _, nic := range f.NICs {
+		if nic.Name == "" {
+			return errors.New(`a NIC has no "name"`)
+		}
 		if err := oneOf("a NIC's link", nic.Link, LinkInfiniBand, LinkRoCE); err != nil {
 			return err
 		}

@@ -2,6 +2,7 @@ package topology
 
 import (
 	"bufio"
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -60,6 +61,7 @@ func ReadFacts(r io.Reader) (ranks []Facts, warnings []string, err error) {
 	for rank, raw := range file.Ranks {
 		facts, unknown, err := decodeFacts(raw)
 		if err == nil {
+			facts.foldWords()
 			err = facts.validate(rank, len(file.Ranks))
 		}
 		if err != nil {
@@ -76,7 +78,7 @@ func ReadFacts(r io.Reader) (ranks []Facts, warnings []string, err error) {
 
 // decodeFacts also returns the first unknown field, quoted: a misspelt fact would silently change the plan.
 func decodeFacts(raw []byte) (facts Facts, unknown string, err error) {
-	strict := json.NewDecoder(strings.NewReader(string(raw)))
+	strict := json.NewDecoder(bytes.NewReader(raw))
 	strict.DisallowUnknownFields()
 	if err = strict.Decode(&facts); err == nil {
 		return facts, "", nil
@@ -85,6 +87,22 @@ func decodeFacts(raw []byte) (facts Facts, unknown string, err error) {
 	err = json.Unmarshal(raw, &facts)
 	return facts, unknown, err
 }
+
+// foldWords lets a file spell the fixed words in any letter case, as the variables may.
+func (f *Facts) foldWords() {
+	fold(&f.Device)
+	fold(&f.RDMA)
+	fold(&f.Transport)
+	fold(&f.MNNVL)
+	for i := range f.Networks {
+		fold(&f.Networks[i])
+	}
+	for i := range f.NICs {
+		fold(&f.NICs[i].Link)
+	}
+}
+
+func fold[T ~string](word *T) { *word = T(strings.ToLower(strings.TrimSpace(string(*word)))) }
 
 // blankFences empties the lines of a Markdown code fence, and so keeps the numbers of the others.
 func blankFences(text string) string {

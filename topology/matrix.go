@@ -11,16 +11,11 @@ import (
 
 var errNoMatrix = errors.New("found neither the matrix of nvidia-smi topo -m, with its header line, nor NCCL XML with a <system> element")
 
-const (
-	// maxFiller is how many words may stand between two rows: affinities, and a log's prefix.
-	maxFiller = 32
-	// maxHeaders is how many lines are tried as the header.
-	maxHeaders = 256
-)
+// maxFiller is how many words may stand between two rows: affinities, and a log's prefix.
+const maxFiller = 32
 
 var (
 	gpuName    = regexp.MustCompile(`GPU\d{1,4}`)
-	headerSign = regexp.MustCompile(`^GPU\d+[\s|"*│]*(GPU\d|NIC\d|mlx\d)|CPU\s+Affinity`)
 	nicLegend  = regexp.MustCompile(`\b(NIC\d+)[ \t]*:[ \t]*([^\s|"]+)`)
 	numberList = regexp.MustCompile(`^(N/A|\d+([-,]\d+)*,?)$`)
 )
@@ -42,7 +37,7 @@ type row struct {
 
 // parseMatrix reads the first matrix of paths in a text.
 func parseMatrix(text string) (*Machine, error) {
-	t, err := findTable(text, 1)
+	t, err := findTable(text, 0)
 	if err != nil {
 		return nil, err
 	}
@@ -53,12 +48,13 @@ func parseMatrix(text string) (*Machine, error) {
 		return nil, err
 	}
 	// The legend of this matrix ends where another machine's matrix begins.
-	legend := text[t.offsetIn(text):]
-	another, err := findTable(legend, t.rows[len(t.rows)-1].line)
+	start := t.offsetIn(text)
+	end := min(len(text), start+window)
+	another, err := findTable(text, start)
 	if err == nil {
-		legend = legend[:another.offsetIn(legend)]
+		end = min(end, another.offsetIn(text))
 	}
-	m, err := t.machine(legend)
+	m, err := t.machine(text[start:end])
 	if err == nil && another != nil {
 		m.warnf("line %d starts another matrix, which is ignored", another.headerLine)
 	}
@@ -154,7 +150,7 @@ func (t *table) machine(legend string) (*Machine, error) {
 		nics, m.NICs = append(nics, i), append(m.NICs, NIC{Name: name, Place: places[i]})
 	}
 	if len(gpus) > maxGPUs || len(nics) > maxNICs {
-		return nil, fmt.Errorf("line %d: more than the limit of %d GPUs and %d NICs", t.headerLine, maxGPUs, maxNICs)
+		return nil, t.tooLarge()
 	}
 	if len(unnamed) > 0 {
 		m.warnf("no NIC legend gives the real name of %s", strings.Join(unnamed, ", "))

@@ -194,11 +194,6 @@ func (e *ends) note(finding func() string) {
 
 func (e *ends) say(finding string) { e.note(func() string { return finding }) }
 
-// blame notes a finding about one end.
-func (e *ends) blame(who end, finding string) {
-	e.note(func() string { return fmt.Sprintf("rank %d %s", who.rank, finding) })
-}
-
 // aside returns a detail in brackets, to follow a finding, or "" if there is none.
 func aside(detail string) string {
 	if detail == "" {

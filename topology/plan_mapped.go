@@ -10,13 +10,16 @@ import (
 // mapped decides whether two different ranks map each other's memory. When they do not, only the
 // result's Demoted is set.
 func (e *ends) mapped() (Pair, bool) {
-	if !e.mappingAllowed() {
+	if e.insistsOnOther(e.lo, NVL) || e.insistsOnOther(e.hi, NVL) {
 		return Pair{}, false
 	}
 	pair, ok := e.mappedLocally()
 	if ok {
 		pair.Fabric = e.inOneFabric()
 	} else if pair, ok = e.mappedByFabric(); !ok {
+		return Pair{}, false
+	}
+	if !e.mappingAllowed() {
 		return Pair{}, false
 	}
 	if cause, demoted := e.demoted[[2]int{e.lo.rank, e.hi.rank}]; demoted {
@@ -30,11 +33,10 @@ func (e *ends) mapped() (Pair, bool) {
 func (e *ends) mappingAllowed() bool {
 	for _, view := range e.both() {
 		switch me, peer := view[0], view[1]; {
-		case e.insistsOnOther(me, NVL):
 		case me.p2pOff():
-			e.blame(me, "has P2P off")
+			e.note(func() string { return fmt.Sprintf("but rank %d has P2P off", me.rank) })
 		case !me.mayMap(peer.rank):
-			e.note(func() string { return fmt.Sprintf("rank %d's NVL ranks leave out rank %d", me.rank, peer.rank) })
+			e.note(func() string { return fmt.Sprintf("but rank %d's NVL ranks leave out rank %d", me.rank, peer.rank) })
 		default:
 			continue
 		}

@@ -3,6 +3,7 @@ package topology
 import (
 	"cmp"
 	"fmt"
+	"math"
 )
 
 // networked chooses the best network transport that both ends have and allow.
@@ -47,7 +48,7 @@ func (e *ends) haveRDMA(t Transport) bool {
 	}
 	for _, me := range [...]end{e.lo, e.hi} {
 		if t == IBGDA && me.RDMA != IBGDA {
-			e.blame(me, "has verbs but no IBGDA")
+			e.note(func() string { return fmt.Sprintf("rank %d has no IBGDA", me.rank) })
 			return false
 		}
 	}
@@ -64,27 +65,9 @@ func (f *Facts) ports() []Port {
 	return f.NICs
 }
 
-// overRDMA picks two ports that reach each other: the ranks' own if they do, and otherwise the two
-// that are nearest to their GPUs and earliest in their lists.
 func (e *ends) overRDMA(t Transport) (Pair, bool) {
-	var lo, hi *Port
-	best := 0
 	los, his := e.lo.ports(), e.hi.ports()
-search:
-	for i := range los {
-		for j := range his {
-			a, b := &los[i], &his[j]
-			if t == IBGDA && (a.VerbsOnly || b.VerbsOnly) || !reach(a, b) {
-				continue
-			}
-			if cost := detour(los, i) + detour(his, j); lo == nil || cost < best {
-				lo, hi, best = a, b, cost
-			}
-			if best == 0 {
-				break search
-			}
-		}
-	}
+	lo, hi := nearestPorts(los, his, t == IBGDA)
 	if lo == nil {
 		if t == IBGDA {
 			e.say("no two NICs fit for IBGDA share a network")
@@ -100,7 +83,7 @@ search:
 		return pair, true
 	}
 	pair.NIC, pair.PeerNIC = lo, hi
-	if best > 0 {
+	if lo != &los[0] || hi != &his[0] {
 		e.note(func() string { return fmt.Sprintf("their own NICs (%s and %s) cannot serve the pair", los[0], his[0]) })
 	}
 	e.note(func() string {
@@ -109,17 +92,37 @@ search:
 	return pair, true
 }
 
+// nearestPorts picks two ports that reach each other: the ranks' own if they do, and otherwise the two
+// that are nearest to their GPUs and earliest in their lists.
+func nearestPorts(los, his []Port, gpuDriven bool) (lo, hi *Port) {
+	best := math.MaxInt
+	for i := 0; i < len(los) && best > 0; i++ {
+		a, first := &los[i], detour(los, i)
+		for j := 0; j < len(his) && first+min(j, 1)*leavingCost < best; j++ {
+			b := &his[j]
+			if gpuDriven && (a.VerbsOnly || b.VerbsOnly) || !reach(a, b) {
+				continue
+			}
+			if cost := first + detour(his, j); cost < best {
+				lo, hi, best = a, b, cost
+			}
+		}
+	}
+	return lo, hi
+}
+
+const (
+	stepCost    = 2 * maxNICs   // of a step of distance; outweighs the places in both lists
+	leavingCost = 16 * stepCost // outweighs the distances of both ports
+)
+
 // detour is the cost of using a rank's port i in place of its own, which is first. Leaving the own
 // port costs more than any distance, because that port's load was balanced over the machine.
 func detour(ports []Port, i int) int {
 	if i == 0 {
 		return 0
 	}
-	const (
-		perStep = 2 * maxNICs // outweighs the places in both lists
-		leaving = 16 * perStep
-	)
-	return leaving + ports[i].Path.distance()*perStep + i
+	return leavingCost + ports[i].Path.distance()*stepCost + i
 }
 
 // reach reports whether two ports can talk to each other, as far as the facts tell.

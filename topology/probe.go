@@ -57,7 +57,7 @@ func (s *survey) describe(settings Settings) (*Machine, error) {
 // detailGPU adds what is too slow to read for every GPU at the start of a job.
 func (s *survey) detailGPU(gpu *GPU, settings Settings) nvml.Links {
 	s.detailPlace(&gpu.Place)
-	managed := s.managed[gpu.BusID]
+	managed := s.managed[gpu.UUID]
 	if managed == nil {
 		return nvml.Links{}
 	}

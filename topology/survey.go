@@ -21,7 +21,7 @@ type survey struct {
 	// machine includes the GPUs that a container hides, with index -1, so that all containers of a
 	// host spread their NICs alike.
 	machine *Machine
-	managed map[string]*nvml.GPU // by bus id
+	managed map[string]*nvml.GPU // by bus id, and by UUID
 	nvmlErr error                // why managed may be incomplete
 }
 
@@ -65,7 +65,11 @@ func (s *survey) findDevices(alsoBusID string) {
 
 	ids := s.sys.Files.NVIDIAGPUs()
 	for _, gpu := range gpus {
-		s.managed[gpu.BusID], ids = gpu, append(ids, gpu.BusID)
+		if s.managed[gpu.UUID] = gpu; gpu.BusID != "" {
+			s.managed[gpu.BusID], ids = gpu, append(ids, gpu.BusID)
+		} else {
+			s.machine.GPUs = append(s.machine.GPUs, GPU{Index: gpu.Index, UUID: gpu.UUID, Place: Place{NUMA: -1}})
+		}
 	}
 	if alsoBusID != "" {
 		ids = append(ids, alsoBusID)
@@ -161,7 +165,7 @@ func (s *survey) links(gpu *nvml.GPU) (nvml.Links, error) {
 
 // pciePath prefers sysfs, which costs nothing more, and asks NVML where that shows no tree.
 func (s *survey) pciePath(a, b GPU) Path {
-	x, y := s.managed[a.BusID], s.managed[b.BusID]
+	x, y := s.managed[a.UUID], s.managed[b.UUID]
 	if (a.hostBridge == "" || b.hostBridge == "") && x != nil && y != nil {
 		if level, err := x.Ancestor(y); err == nil {
 			return cmp.Or(levelPaths[level], PathSys)

@@ -129,7 +129,7 @@ func gpuTable(m *topology.Machine) *ui.Table {
 		if gpu.Fabric.Valid() {
 			fabric = gpu.Fabric.String()
 		}
-		rows = append(rows, []string{fmt.Sprint(gpu.Index), gpu.Name, gpu.BusID, pcieText(gpu.Place), numaText(gpu.Place), gpu.CPUs, nic, fabric})
+		rows = append(rows, []string{fmt.Sprint(gpu.Index), gpu.Name, gpu.BusID, pcieText(gpu.Place), numaText(gpu.Place), cpusText(gpu.Place), nic, fabric})
 	}
 	return tableOfKnown([]string{"GPU", "name", "bus id", "PCIe", "NUMA", "CPUs", "chosen NIC", "fabric"}, rows)
 }
@@ -196,6 +196,14 @@ func numaText(p topology.Place) string {
 		return ""
 	}
 	return fmt.Sprint(p.NUMA)
+}
+
+// cpusText shortens the list of a machine that numbers its sockets' CPUs alternately.
+func cpusText(p topology.Place) string {
+	if items := strings.Split(p.CPUs, ","); len(items) > 4 {
+		return strings.Join(items[:3], ",") + ",...," + items[len(items)-1]
+	}
+	return p.CPUs
 }
 
 func pcieText(p topology.Place) string {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/multipeer/multipeer/internal/textfile"
 	"github.com/multipeer/multipeer/topology"
 )
 
@@ -47,7 +48,7 @@ func SVG(m *topology.Machine) []byte {
 	root := grow(m)
 	d := &drawing{m: m, cardWidth: 92, leafY: top + gap + root.depth()*levelStep, gpuX: make([]int, len(m.GPUs))}
 	for _, nic := range m.NICs {
-		d.cardWidth = min(max(d.cardWidth, nameFont.width(nic.Label())+8), 180)
+		d.cardWidth = min(max(d.cardWidth, nameFont.width(textfile.Printable(nic.Label()))+8), 180)
 	}
 	bottom := d.leafY + max(gpuHeight, root.tallestStack()*cardStep-8) + gap
 	x := margin
@@ -129,12 +130,8 @@ func (d *drawing) drawBranch(b *branch, y int, p paint) {
 		x += stem + d.cardWidth + gap
 	}
 
-	detail := b.detail
-	if strings.HasPrefix(detail, "above ") { // the name of a switch that was inferred, which the wires repeat
-		detail = ""
-	}
-	width := min(max(hubWidth, detailFont.width(detail)+gap), b.width)
-	d.drawCard(centre-width/2, y, width, hubHeight, card{b.name, detail, p})
+	width := min(max(hubWidth, detailFont.width(b.detail)+gap), b.width, 2*hubWidth)
+	d.drawCard(centre-width/2, y, width, hubHeight, card{b.name, b.detail, p})
 }
 
 func (d *drawing) drawCard(x, y, width, height int, c card) {
@@ -175,7 +172,7 @@ func (d *drawing) drawLegend(y, width int) int {
 	}
 	entry("PCIe", func() { d.path(wireInk, 1.5, "M%d %dh20", x, y+7) })
 	entry("NVLink", func() { d.path(nvlinkPaint.stroke, 2.5, "M%d %dh20", x, y+7) })
-	entry("NIC chosen for a GPU, which names it", func() { d.box(x, y, 20, 14, nicPaint) })
+	entry("NIC chosen for a GPU", func() { d.box(x, y, 20, 14, nicPaint) })
 	entry("not chosen", func() { d.box(x, y, 20, 14, idlePaint) })
 	return y + 14
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/multipeer/multipeer/topology"
 )
@@ -72,18 +71,15 @@ func grow(m *topology.Machine) *branch {
 
 func nicCard(m *topology.Machine, i int) card {
 	nic := m.NICs[i]
-	c := card{name: nic.Label(), paint: idlePaint}
+	c := card{name: nic.Label(), detail: "NIC", paint: idlePaint}
 	if slices.ContainsFunc(m.GPUs, func(gpu topology.GPU) bool { return m.NICOf(gpu) == i }) {
 		c.paint = nicPaint
 	}
-	var details []string
-	if nic.Gbps > 0 {
-		details = append(details, fmt.Sprintf("%g Gb/s", nic.Gbps))
-	}
 	if nic.Unusable != "" {
-		details = append(details, "unusable")
+		c.detail = "NIC, unusable"
+	} else if nic.Gbps > 0 {
+		c.detail = fmt.Sprintf("%g Gb/s", nic.Gbps)
 	}
-	c.detail = cmp.Or(strings.Join(details, ", "), "NIC")
 	return c
 }
 

@@ -61,7 +61,7 @@ func (l *Library) DriverVersion() (string, error) {
 type GPU struct {
 	Index int // as in nvidia-smi
 	UUID  string
-	BusID string // as in sysfs
+	BusID string // as in sysfs; "" in a sandbox that hides the bus
 
 	lib    *Library
 	handle any
@@ -96,10 +96,13 @@ func (l *Library) gpu(index int) (*GPU, error) {
 		return nil, err
 	}
 	pci, err := call(l, fnPCI, func() (pciInfo, Return) { return l.raw.pci(handle) })
-	if err != nil {
+	gpu := &GPU{Index: index, UUID: uuid, lib: l, handle: handle}
+	if err == nil {
+		gpu.BusID = pci.busID()
+	} else if !errors.Is(err, ErrNotSupported) {
 		return nil, err
 	}
-	return &GPU{Index: index, UUID: uuid, BusID: pci.busID(), lib: l, handle: handle}, nil
+	return gpu, nil
 }
 
 // Name returns the product's name.
@@ -130,7 +133,7 @@ func (g *GPU) Links() (Links, error) {
 	for link := range maxLinks {
 		state, err := call(g.lib, fnLinkState, func() (int32, Return) { return raw.linkState(g.handle, link) })
 		switch {
-		case errors.Is(err, ErrInvalidArgument) || errors.Is(err, ErrFunctionNotFound):
+		case errors.Is(err, ErrInvalidArgument):
 			return links, nil
 		case errors.Is(err, ErrNotSupported): // of this link; a bridge can leave gaps
 			continue

@@ -64,8 +64,17 @@ func LeadingNumber(text string) float64 {
 	return n
 }
 
-// BootID returns the kernel's boot id, which all containers of one machine share.
-func (r Root) BootID() string { return r.text("proc/sys/kernel/random/boot_id") }
+// BootID returns the kernel's boot id, which all containers of one machine share. Some sandboxes
+// emulate a kernel without one; there it is the host's name with the moment of booting.
+func (r Root) BootID() string {
+	if id := r.text("proc/sys/kernel/random/boot_id"); id != "" {
+		return id
+	}
+	if booted := r.field("proc/stat", "btime"); booted != "" {
+		return r.Hostname() + "@" + booted
+	}
+	return ""
+}
 
 // Hostname returns the host's name.
 func (r Root) Hostname() string { return r.text("proc/sys/kernel/hostname") }

@@ -29,7 +29,8 @@ func Read(r io.Reader) (string, error) {
 		return "", fmt.Errorf("the input is larger than the limit of %d MiB", MaxSize>>20)
 	}
 	text := strings.TrimRight(decode(data), "\x00\x1a") // padding, and the end mark of DOS
-	if strings.ContainsRune(text, 0) {
+	// A serial console leaves a stray zero here and there; compressed data has one in 256 bytes.
+	if zeros := strings.Count(text, "\x00"); zeros > 1+len(text)/512 {
 		return "", errors.New("the input is binary, not text; unpack it first if it is compressed")
 	}
 	text = plain.Replace(text)
@@ -44,7 +45,7 @@ func Read(r io.Reader) (string, error) {
 
 var (
 	escape = regexp.MustCompile(`\x1b(\[[0-9;?]*[ -/]*[@-~]|\([A-Z0-9]|\][^\a\x1b\n]*\a)`)
-	plain  = strings.NewReplacer("\r\r\n", "\n", "\r\n", "\n", "\r", "\n", "\ufeff", "", "\u200b", "", "\u00a0", " ")
+	plain  = strings.NewReplacer("\r\r\n", "\n", "\r\n", "\n", "\r", "\n", "\x00", "", "\ufeff", "", "\u200b", "", "\u00a0", " ")
 )
 
 func decode(data []byte) string {

@@ -1,0 +1,4 @@
+package nvml
+
+// Functions names every function that the bindings call.
+var Functions = functions
