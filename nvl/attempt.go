@@ -58,7 +58,6 @@ type pair struct {
 	setbacks      []string  // why earlier ways failed
 	inbox, outbox device.Ptr
 	copyErr       error // of this end's part of the trial
-	stalled       bool  // a copy may still use the mapping
 }
 
 func (p *pair) way() Sharing { return p.ways[0] }

@@ -52,6 +52,9 @@ func (c *connector) Connect(ctx context.Context, plan *topology.Plan) ([]topolog
 	for _, peer := range c.planned {
 		p := c.arena.pairs[peer]
 		why := strings.Join(p.setbacks, "; ")
+		if p.state == unmappable && !plan.Pair(c.Rank, peer).Local {
+			why += "; check IMEX on both hosts with multipeer doctor, or set MULTIPEER_MNNVL=off"
+		}
 		if p.state != connected {
 			demotions = append(demotions, topology.Demotion{A: c.Rank, B: peer, Cause: why})
 			continue

@@ -78,9 +78,6 @@ func (a *attempt) mapAll(ctx context.Context) error {
 
 // mapOne maps a peer's arena in the pair's present way, and makes this end's part of the trial.
 func (a *attempt) mapOne(parent context.Context, p *pair) error {
-	if p.stalled {
-		return p.copyErr // the earlier mapping is still in use
-	}
 	ctx, cancel := context.WithTimeout(parent, a.patience())
 	defer cancel()
 	theirPeers := a.peersOf(p.peer)

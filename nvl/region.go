@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
+	"slices"
 
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/fdpass"
@@ -13,10 +15,11 @@ import (
 
 // A region is one shareable allocation of this rank, with its mappings of the peers' counterparts.
 type region struct {
-	owner   *connector
-	memory  *share.Memory
-	mapped  map[int]*share.Memory // by peer
-	offered map[fdpass.Ticket]*os.File
+	owner     *connector
+	memory    *share.Memory
+	mapped    map[int]*share.Memory // by peer
+	abandoned []*share.Memory       // mappings of failed pairs
+	offered   map[fdpass.Ticket]*os.File
 }
 
 // A handle lets a peer map a region in one way.
@@ -95,25 +98,18 @@ func (r *region) mapPeer(ctx context.Context, peer int, h handle, size int) erro
 	return nil
 }
 
-func (r *region) unmapPeer(peer int) error {
-	memory, ok := r.mapped[peer]
-	if !ok {
-		return nil
-	}
-	delete(r.mapped, peer)
-	if err := memory.Close(); err != nil {
-		return fmt.Errorf("cannot unmap rank %d's memory: %w", peer, err)
-	}
-	return nil
-}
-
 func (r *region) Unmap() error {
 	r.Withdraw()
 	var errs []error
-	for peer := range r.mapped {
-		errs = append(errs, r.unmapPeer(peer))
+	for _, memory := range slices.AppendSeq(r.abandoned, maps.Values(r.mapped)) {
+		errs = append(errs, memory.Close())
 	}
-	return errors.Join(errs...)
+	r.abandoned = nil
+	clear(r.mapped)
+	if err := errors.Join(errs...); err != nil {
+		return fmt.Errorf("cannot unmap its peers' memory: %w", err)
+	}
+	return nil
 }
 
 func (r *region) Free() error {

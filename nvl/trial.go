@@ -58,7 +58,7 @@ func (a *attempt) moveTokens(ctx context.Context, p *pair) (err error) {
 	syncErr := a.stream.Sync(ctx)
 	if syncErr != nil && ctx.Err() != nil {
 		// The next pair must not queue behind this one.
-		a.stalled, a.stream, p.stalled = append(a.stalled, a.stream), nil, true
+		a.stalled, a.stream = append(a.stalled, a.stream), nil
 		return fmt.Errorf("a copy did not end within %v", a.patience())
 	}
 	if syncErr != nil { // a stream's failure stays
@@ -118,9 +118,17 @@ func (a *attempt) judge(ctx context.Context) ([]report, error) {
 	return verdicts, nil
 }
 
-// abandon drops the mapping of a pair that has failed, unless a copy may still use it.
+// abandon drops the mapping of a pair that has failed. While any copy is stalled that has to wait
+// for Close: the copy may use the mapping, and the driver may wait for the copy.
 func (a *attempt) abandon(p *pair) {
-	if !p.stalled {
-		a.tolerate(a.region.unmapPeer(p.peer))
+	memory, ok := a.region.mapped[p.peer]
+	if !ok {
+		return
+	}
+	delete(a.region.mapped, p.peer)
+	if len(a.stalled) > 0 {
+		a.region.abandoned = append(a.region.abandoned, memory)
+	} else {
+		a.tolerate(memory.Close())
 	}
 }

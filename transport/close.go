@@ -10,9 +10,6 @@ import (
 // maxCloseWait is far more than aborted kernels need to end, even those that take turns on a GPU.
 const maxCloseWait = 10 * time.Second
 
-// closeWait is how long Close may take.
-func (t *MultiPeerTransport) closeWait() time.Duration { return min(maxCloseWait, t.config.Timeout) }
-
 // Close releases the transport and its windows. It is not collective, and is no fault of this rank
 // unless it cuts a kernel's wait or a collective call short. Peers keep what they have mapped, so
 // they can still receive what this rank has sent.
@@ -34,14 +31,14 @@ func (t *MultiPeerTransport) Close() error {
 			t.closeErr = t.release()
 		}()
 	})
-	timer := time.NewTimer(t.closeWait())
+	timer := time.NewTimer(t.closeWait)
 	defer timer.Stop()
 	select {
 	case <-t.released:
 		return t.closeErr
 	case <-timer.C:
 		return fmt.Errorf("rank %d: kernels still run on its device %v after Close; the transport's memory is released when they end",
-			t.job.Rank, t.closeWait())
+			t.job.Rank, t.closeWait)
 	}
 }
 
@@ -93,7 +90,7 @@ func (t *MultiPeerTransport) leave() (unused bool) {
 		return true
 	}
 	// A deadline on the step would blame the ranks that are still at work. Closing under it does not.
-	giveUp := time.AfterFunc(t.closeWait()/2, func() { _ = plane.Close() })
+	giveUp := time.AfterFunc(t.closeWait/2, func() { _ = plane.Close() })
 	defer giveUp.Stop()
 	err := plane.Agree(context.Background(), "Close", nil)
 	return err == nil || !own

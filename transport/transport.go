@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/multipeer/multipeer/bootstrap"
 	"github.com/multipeer/multipeer/device"
@@ -36,9 +37,10 @@ type MultiPeerTransport struct {
 	windows    map[*Window]struct{}
 	lastWindow int
 
-	closing  sync.Once
-	released chan struct{}
-	closeErr error // valid once released is closed
+	closing   sync.Once
+	closeWait time.Duration // how long Close may take
+	released  chan struct{}
+	closeErr  error // valid once released is closed
 }
 
 // New meets the other ranks, opens the device, and plans how each pair of ranks will communicate.
@@ -57,12 +59,13 @@ func New(ctx context.Context, boot bootstrap.Bootstrap, config Config) (*MultiPe
 		return nil, errors.Join(configErr, err)
 	}
 	t := &MultiPeerTransport{
-		config:   config,
-		job:      subtransport.Job{Rank: plane.Rank(), Device: config.Device, Plane: plane, Shape: config.shape(), Timeout: config.Timeout, Log: log},
-		health:   newHealth(plane),
-		turn:     make(chan struct{}, 1),
-		windows:  map[*Window]struct{}{},
-		released: make(chan struct{}),
+		config:    config,
+		job:       subtransport.Job{Rank: plane.Rank(), Device: config.Device, Plane: plane, Shape: config.shape(), Timeout: config.Timeout, Log: log},
+		health:    newHealth(plane),
+		turn:      make(chan struct{}, 1),
+		windows:   map[*Window]struct{}{},
+		closeWait: min(maxCloseWait, config.Timeout),
+		released:  make(chan struct{}),
 	}
 	if err := t.discover(ctx, boot, configErr); err != nil {
 		return nil, errors.Join(err, t.Close())

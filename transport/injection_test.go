@@ -1,0 +1,96 @@
+package transport_test
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/internal/ranktest"
+	"github.com/multipeer/multipeer/internal/stub"
+	"github.com/multipeer/multipeer/nvl"
+	"github.com/multipeer/multipeer/transport"
+)
+
+// live takes a transport through its whole life. It returns the error of the collective call that
+// ended it early, if one did; Close concerns one rank, and is returned apart.
+func live(r *ranktest.Rank) (err, closeErr error) {
+	tr, err := transport.New(r.Ctx, r.Boot, r.Config())
+	if err != nil {
+		return err, nil
+	}
+	defer func() { closeErr = tr.Close() }()
+	if err := tr.Exchange(r.Ctx); err != nil {
+		return err, nil
+	}
+	verifySymmetry(r, tr)
+	w, err := tr.NewWindow(r.Ctx, 4096)
+	if err != nil {
+		return err, nil
+	}
+	if _, err := tr.NewWindow(r.Ctx, 4096); err != nil { // left to Close
+		return err, nil
+	}
+	return w.Free(r.Ctx), nil
+}
+
+// Each call that a whole life makes to the driver fails in turn on rank 1. Either both ranks get an
+// error that names it, or both work round it alike; and nothing is left either way.
+func TestEachDriverCallFailsInTurn(t *testing.T) {
+	for way, place := range map[nvl.Sharing]func(*testing.T) *cluster{
+		nvl.FD:     func(t *testing.T) *cluster { return newCluster(t, stub.HGX(1)).fill(2, 0) },
+		nvl.Fabric: func(t *testing.T) *cluster { return newCluster(t, stub.NVL72(1)).fill(1, 0, 1) },
+		nvl.IPC: func(t *testing.T) *cluster {
+			c := newCluster(t, stub.HGX(1)).fill(2, 0)
+			c.ranks[0].Fail(importCall, 0, invalidValue) // so the life includes the move to IPC
+			return c
+		},
+	} {
+		t.Run(string(way), func(t *testing.T) {
+			c := place(t)
+			c.run(func(r *ranktest.Rank) { failEachCall(r, c.ranks[r.Rank].Process, c.ranks[1].Process) })
+		})
+	}
+}
+
+func failEachCall(r *ranktest.Rank, own, victim *stub.Process) {
+	before := own.Live()
+	r.Barrier()
+	opening := len(victim.Calls())
+	r.Barrier()
+	require.NoError(r, errors.Join(live(r)))
+	r.Barrier()
+	calls := victim.Calls()[opening:]
+	r.Barrier()
+
+	nth, cases, failures := map[string]int{}, 0, 0
+	for _, call := range calls {
+		// Without a context nothing can be freed. Package device tests these calls, and the queries.
+		if nth[call]++; strings.HasPrefix(call, "cuCtx") || call == "cuDeviceGetAttribute" && nth[call] > 1 {
+			continue
+		}
+		name := fmt.Sprint(call, " #", nth[call])
+		if own == victim {
+			victim.Heal()
+			victim.Fail(call, nth[call], invalidValue)
+		}
+		err, closeErr := live(r)
+		outcomes, gatherErr := r.Boot.AllGather(r.Ctx, fmt.Append(nil, err))
+		require.NoError(r, gatherErr)
+		require.Equal(r, string(outcomes[0]), string(outcomes[1]), name)
+		if cases++; err != nil {
+			failures++
+			require.Regexp(r, "(?s)^rank 1.*"+call, err, name)
+		}
+		if own != victim {
+			require.NoError(r, closeErr, name)
+		}
+		require.Equal(r, before, own.Live(), name)
+	}
+	require.Greater(r, len(victim.Injected()), cases*3/4, "most calls must have been reached")
+	require.Positive(r, failures)
+	require.Less(r, failures, cases, "some failures have a way round")
+	r.Logf("%d cases, of which %d failed the job", cases, failures)
+}

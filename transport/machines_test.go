@@ -1,0 +1,176 @@
+package transport_test
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/internal/ranktest"
+	"github.com/multipeer/multipeer/internal/stub"
+	"github.com/multipeer/multipeer/internal/stubhost"
+	"github.com/multipeer/multipeer/nvl"
+	"github.com/multipeer/multipeer/topology"
+	"github.com/multipeer/multipeer/transport"
+)
+
+func TestTwoHGXHosts(t *testing.T) {
+	newCluster(t, stub.HGX(2)).fill(8, 0, 1).exchange(func(r *ranktest.Rank, tr *transport.MultiPeerTransport) {
+		require.Equal(r, span(r.Rank/8*8, r.Rank/8*8+8), tr.NVL().Ranks())
+		for _, peer := range tr.NVLPeers() {
+			require.Equal(r, topology.LinkNVLink, tr.Link(peer))
+			require.Equal(r, nvl.FD, tr.NVL().Sharing(peer))
+			require.Empty(r, tr.NVL().Fallback(peer))
+		}
+		require.Len(r, tr.NetworkPeers(), 8)
+		require.Equal(r, topology.IBGDA, tr.Type((r.Rank+8)%16))
+	})
+}
+
+func TestPartialMeshesAreConnectedPairByPair(t *testing.T) {
+	offTheSwitch := stub.HGX(1)
+	offTheSwitch.Hosts[0].GPUs[5].SwitchLinks = 0
+	for name, m := range map[string]stub.Machine{
+		"cube mesh": stub.CubeMesh(), "bridged pairs": stub.BridgedPairs(), "one GPU off the switch": offTheSwitch, "PCIe": stub.PCIe(3),
+	} {
+		t.Run(name, func(t *testing.T) {
+			host := m.Hosts[0]
+			newCluster(t, m).fill(len(host.GPUs), 0).exchange(func(r *ranktest.Rank, tr *transport.MultiPeerTransport) {
+				require.Empty(r, tr.Demotions())
+				for _, peer := range others(r) {
+					require.Equal(r, host.PeerAccess(r.Rank, peer), tr.Connected(peer), tr.Reason(peer))
+					require.Equal(r, host.NativeAtomics(r.Rank, peer), tr.Plan().Pair(r.Rank, peer).Atomics)
+				}
+			})
+		})
+	}
+}
+
+func TestRanksThatEachSeeOneGPU(t *testing.T) {
+	for _, nvml := range []bool{true, false} {
+		t.Run(fmt.Sprint("NVML ", nvml), func(t *testing.T) {
+			c := newCluster(t, stub.BridgedPairs())
+			for rank := range 4 {
+				c.place(0, rank, fmt.Sprint(rank))
+			}
+			if !nvml {
+				c.hosts[0].WithoutNVML()
+			}
+			c.exchange(func(r *ranktest.Rank, tr *transport.MultiPeerTransport) {
+				require.Zero(r, tr.Device().Info().Ordinal)
+				require.Equal(r, []int{r.Rank ^ 1}, tr.NVLPeers())
+				if nvml {
+					require.Empty(r, tr.Demotions())
+				} else {
+					requireDemoted(r, tr, "cannot map rank", [2]int{0, 2}, [2]int{0, 3}, [2]int{1, 2}, [2]int{1, 3})
+				}
+			})
+		})
+	}
+}
+
+func TestReorderedAndSharedGPUs(t *testing.T) {
+	c := newCluster(t, stub.BridgedPairs())
+	c.place(0, 0, "2,1")
+	c.place(0, 1, "2,1")
+	c.place(0, 0, c.Hosts[0].GPUs[3].UUID[:12])
+	c.place(0, 1)
+	c.exchange(func(r *ranktest.Rank, tr *transport.MultiPeerTransport) {
+		peer := (r.Rank + 2) % 4
+		require.Equal(r, []int{peer}, tr.NVLPeers())
+		require.Equal(r, []topology.Link{topology.LinkNVLink, topology.LinkSameGPU}[r.Rank%2], tr.Link(peer))
+	})
+}
+
+func TestRanksOfOneProcessShareDirectly(t *testing.T) {
+	c := newCluster(t, stub.HGX(1))
+	together := c.Process(0)
+	for _, gpu := range []int{0, 0, 1} {
+		c.placeIn(together, 0, gpu)
+	}
+	c.place(0, 2)
+	c.exchange(func(r *ranktest.Rank, tr *transport.MultiPeerTransport) {
+		for _, peer := range others(r) {
+			require.Equal(r, []nvl.Sharing{nvl.Direct, nvl.FD}[max(r.Rank, peer)/3], tr.NVL().Sharing(peer), tr.Reason(peer))
+		}
+	})
+}
+
+func TestIsolatedContainersOfOneMachine(t *testing.T) {
+	c := newCluster(t, stub.HGX(1)).fill(3, 0)
+	apart := stubhost.New(t, c.Hosts[0]) // with a /dev/shm of its own
+	apart.Link("/proc/self/ns/net", "net:[4026532999]")
+	apart.Remove("/dev/shm")
+	c.ranks[2].host = apart
+	c.exchange(func(r *ranktest.Rank, tr *transport.MultiPeerTransport) {
+		require.Equal(r, [][]int{{1}, {0}, nil}[r.Rank], tr.NVLPeers())
+		require.Contains(r, tr.Reason(tr.NetworkPeers()[0]), "same host, but the processes cannot share memory")
+	})
+}
+
+func TestTwoNVL72Racks(t *testing.T) {
+	const perRack = 12
+	next := stub.HostsPerRack
+	c := newCluster(t, stub.NVL72(2)).fill(4, 0, 1, next-1, next, next+1, 2*next-1)
+	c.exchange(func(r *ranktest.Rank, tr *transport.MultiPeerTransport) {
+		first := r.Rank / perRack * perRack
+		require.Equal(r, span(first, first+perRack), tr.NVL().Ranks())
+		require.Contains(r, tr.Reason((r.Rank+perRack)%r.Size), "different NVLink clusters")
+		for _, peer := range tr.NVLPeers() {
+			want := []any{topology.LinkMNNVL, nvl.Fabric}
+			if peer/4 == r.Rank/4 {
+				want = []any{topology.LinkNVLink, nvl.FD}
+			}
+			require.Equal(r, want, []any{tr.Link(peer), tr.NVL().Sharing(peer)})
+		}
+	})
+}
+
+func TestDomainsOfUnequalSizeInOneJob(t *testing.T) {
+	sizes := []int{1, 3, 7, 72}
+	c := newCluster(t, stub.NVL72(len(sizes)))
+	var domains []int // by rank: the domains take turns, so that no NVL rank equals its global one
+	for gpu := range slices.Max(sizes) {
+		for rack, size := range sizes {
+			if gpu < size {
+				c.place(rack*stub.HostsPerRack+gpu/4, gpu%4)
+				domains = append(domains, rack)
+			}
+		}
+	}
+	c.exchange(func(r *ranktest.Rank, tr *transport.MultiPeerTransport) {
+		require.Equal(r, sizes[domains[r.Rank]], tr.NVLSize())
+		for _, peer := range tr.NVLPeers() {
+			require.Equal(r, domains[r.Rank], domains[peer])
+		}
+	})
+}
+
+func TestDefaultMemoryForEachPeer(t *testing.T) {
+	const limit = 8 << 20
+	job := ranktest.Job{Ranks: 4}
+	ranktest.Run(t, job, func(r *ranktest.Rank) {
+		tr := r.Transport()
+		peers := verifyTables(r, tr)
+		mapped := tr.NVLPeers()
+		require.Len(r, mapped, 3)
+		for i, rank := range mapped[1:] {
+			before := peers[mapped[i]]
+			require.Less(r, before.Inbox, before.State)
+			require.Less(r, before.State, peers[rank].Inbox, "an inbox and its state lie before the next")
+			require.LessOrEqual(r, peers[rank].Inbox-before.Inbox, uint64(limit))
+		}
+	})
+}
+
+func TestOneSharedAllocationForEachRank(t *testing.T) {
+	c := newCluster(t, stub.HGX(1)).fill(4, 0)
+	c.run(func(r *ranktest.Rank) {
+		r.Transport()
+		count := func(name string) int {
+			return len(slices.DeleteFunc(c.ranks[r.Rank].Calls(), func(call string) bool { return call != name }))
+		}
+		require.Equal(r, []int{1, 3}, []int{count("cuMemCreate"), count("cuMemImportFromShareableHandle")})
+	})
+}
