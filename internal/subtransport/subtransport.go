@@ -1,14 +1,15 @@
 // Package subtransport is the contract between package transport and the packages that each
 // connect one type of peer.
 //
-// The transport connects them best first. Each takes the peers that the plan gives to its type, and
-// a pair that it demotes is in the plan of the next. The transport calls them one at a time.
+// Mapped peers are connected first and all together, by a [Connector]. The rest, and the pairs that
+// it demotes, are connected pair by pair, each by the best [Network] that works for it.
 package subtransport
 
 import (
 	"context"
 	"encoding/json"
 	"log/slog"
+	"net/netip"
 	"time"
 
 	"github.com/multipeer/multipeer/device"
@@ -25,6 +26,14 @@ type Job struct {
 	Shape   layout.Shape
 	Timeout time.Duration // of set-up
 	Log     *slog.Logger
+
+	Facts *topology.Facts // the rank's own
+	Addrs []netip.Addr    // at which the other ranks reach it, best first
+	Spin  time.Duration   // of a proxy: see queue.NewPacer
+
+	// Fail reports that the link to a peer is broken for good, which fails the transport on all ranks.
+	// It returns at once, from any goroutine. The cause need not name the ranks.
+	Fail func(peer int, cause error)
 }
 
 // A Resource is memory that is given up in two steps, because some must not be freed while a peer

@@ -1,0 +1,63 @@
+package queue
+
+import (
+	"runtime"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// DefaultSpin is how long a proxy keeps a core after its last work, unless the rank says otherwise.
+const DefaultSpin = 10 * time.Millisecond
+
+const (
+	// greedy is how long a proxy spins without offering its core to others: about a round trip.
+	greedy = 20 * time.Microsecond
+	// A nap is a fixed share of the silence so far, so it delays a request by no more than that share.
+	// A wake-up costs some microseconds, which the longest nap keeps well under 2% of a core.
+	napShare    = 16
+	shortestNap = 50 * time.Microsecond
+	longestNap  = 2 * time.Millisecond
+)
+
+// A Pacer is the idle policy of one proxy loop. A kernel cannot wake a thread, so a proxy must poll:
+// it spins for a while after its last work, and then looks ever less often.
+type Pacer struct {
+	spin      time.Duration
+	worked    bool
+	idleSince time.Time
+}
+
+// NewPacer returns a pacer that spins for the given time after work, and not before the first.
+func NewPacer(spin time.Duration) *Pacer { return &Pacer{spin: spin} }
+
+// Worked notes that a pass of the loop found something to do.
+func (p *Pacer) Worked() { p.worked = true }
+
+// Idle notes that a pass found nothing, and returns how long the loop should now sleep: zero while it
+// spins. It is for a loop that can sleep on its descriptors; others call [Pacer.Pause].
+func (p *Pacer) Idle() time.Duration {
+	if p.worked {
+		p.worked, p.idleSince = false, time.Now()
+		return 0
+	}
+	silence := time.Since(p.idleSince)
+	if silence >= p.spin {
+		return min(max(silence/napShare, shortestNap), longestNap)
+	}
+	if silence >= greedy {
+		// Where cores are few, the work that the proxy waits for may need this one.
+		runtime.Gosched()
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	}
+	return 0
+}
+
+// Pause is [Pacer.Idle] and the sleep that it asks for.
+func (p *Pacer) Pause() {
+	if nap := p.Idle(); nap > 0 {
+		// The runtime's timers round a short sleep up to a millisecond, and wake a second thread.
+		span := unix.NsecToTimespec(nap.Nanoseconds())
+		_ = unix.Nanosleep(&span, nil) // a signal only shortens the nap
+	}
+}

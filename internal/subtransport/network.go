@@ -1,0 +1,76 @@
+package subtransport
+
+import (
+	"context"
+	"encoding/json"
+
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/queue"
+	"github.com/multipeer/multipeer/topology"
+)
+
+// A Network connects peers through queues. None of its calls is collective: the transport brings two
+// ranks together, in Exchange or later, and gives their links a [Talk].
+//
+// Calls on different links, and Register, may run at the same time.
+type Network interface {
+	// NewLink makes all that a link needs of the GPU's driver: memory, rings, streams. With a nil route
+	// the link is a spare, whose peer is not known yet. All links are made before the first Register.
+	NewLink(route *Route) (Link, error)
+
+	// Register opens a window's part to the requests of every link, spares included.
+	Register(queue.Buffer) (Registration, error)
+
+	// Close stops the proxy, and releases what the links share. It comes after theirs.
+	Close() error
+}
+
+// A Route is the plan for a link.
+type Route struct {
+	// Peer may be the rank itself, whose link then leads to its own memory.
+	Peer int
+	Pair topology.Pair
+	// Facts are the peer's.
+	Facts *topology.Facts
+}
+
+// A Link is one end of a connection between two ranks.
+type Link interface {
+	// Connect is called once, by both ends at the same time. It ends with [queue.Memory.Describe], and
+	// the link then serves requests in both directions. On a spare, kernels may be running, so it must
+	// not allocate, free or map through the GPU's driver.
+	//
+	// An error needs no Swap of its own: the transport tells the other end, whose Swap then fails, and
+	// the pair moves to its next network. A link that failed only needs closing.
+	Connect(ctx context.Context, route Route, talk Talk) error
+
+	// Memory returns the inbox, mirror and state.
+	Memory() *queue.Memory
+
+	// Region pairs a registration of this network with the peer's, as its Describe gave it.
+	Region(local Registration, remote json.RawMessage) (layout.Region, error)
+
+	// Drain returns when all that kernels have queued has taken effect at the peer, or cannot any more.
+	// The rank's kernels have ended. It goes on serving the peer.
+	Drain(ctx context.Context) error
+
+	// Close stops all access to the link's memory, and frees it. The rank's kernels have ended. If
+	// Drain came first, the rank is leaving in good order.
+	Close() error
+}
+
+// A Talk joins the two ends of a link while they connect. It is private to them, and encrypted.
+type Talk interface {
+	// Swap sends mine and reads the other end's value into theirs, both as JSON. Either may be nil. It
+	// returns only after the other end has called it too, so it is also a barrier. A rank that talks to
+	// itself gets its own value back. After an error, Connect must return.
+	Swap(mine, theirs any) error
+}
+
+// A Registration is a buffer that a network may read and write.
+type Registration interface {
+	// Describe returns what any peer needs to reach the buffer. It goes to all ranks, so it is short.
+	Describe() json.RawMessage
+	// Close returns when the network can no longer touch the buffer, whatever peers send.
+	Close() error
+}
