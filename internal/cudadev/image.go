@@ -44,7 +44,7 @@ func kernelNames(image []byte) (names []string, err error) {
 }
 
 func cubinKernels(image []byte) (names []string, err error) {
-	file, err := elf.NewFile(bytes.NewReader(image))
+	file, err := elf.NewFile(bytes.NewReader(withPlainVersion(image)))
 	if err != nil {
 		return nil, err
 	}
@@ -64,4 +64,15 @@ func cubinKernels(image []byte) (names []string, err error) {
 		}
 	}
 	return names, err
+}
+
+// withPlainVersion returns a copy that debug/elf accepts. Where the ELF header has its second version
+// field, which must be 1, many cubins have the version of their toolkit.
+func withPlainVersion(cubin []byte) []byte {
+	const at = 20 // e_version
+	plain := slices.Clone(cubin)
+	if len(plain) >= at+4 {
+		binary.LittleEndian.PutUint32(plain[at:], uint32(elf.EV_CURRENT))
+	}
+	return plain
 }
