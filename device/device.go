@@ -8,7 +8,6 @@
 package device
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -167,18 +166,6 @@ func (d *Device) Info() Info { return d.info }
 func (d *Device) Peer(uuid string) (Peer, error) {
 	p, err := d.drv.Peer(uuid)
 	return Peer(p), err
-}
-
-// Sync waits for the work on all of d's streams, apart from those that are closed or capturing.
-func (d *Device) Sync(ctx context.Context) (err error) {
-	for _, r := range d.res.openChildren() {
-		if s := r.stream.Load(); s != nil {
-			if e := s.Sync(ctx); err == nil && !errors.Is(e, ErrClosed) && !errors.Is(e, errCapturing) {
-				err = e
-			}
-		}
-	}
-	return err
 }
 
 // Close closes the device and all that was made on it. On a GPU this can wait for running kernels.

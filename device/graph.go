@@ -61,7 +61,7 @@ func (s *Stream) beginCapture(held *uses) error {
 	defer s.mu.Unlock()
 	switch {
 	case s.captured != nil:
-		return errCapturing
+		return driver.ErrCapturing
 	case s.syncs > 0:
 		return errors.New("another goroutine is waiting for the stream")
 	}
@@ -86,7 +86,7 @@ func (s *Stream) Replay(g *Graph) error {
 	}
 	return s.submit([]*resource{g.res}, func() error {
 		if s.captured != nil {
-			return fmt.Errorf("replaying a graph: %w", errCapturing)
+			return fmt.Errorf("replaying a graph: %w", driver.ErrCapturing)
 		}
 		return s.drv.Replay(g.drv)
 	})

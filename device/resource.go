@@ -21,6 +21,7 @@ type resource struct {
 	object io.Closer
 	parent *resource
 	stream atomic.Pointer[Stream] // if the object is one
+	tail   atomic.Pointer[Event]  // if the object marks the end of a closed stream's work
 
 	mu       sync.Mutex
 	closed   bool

@@ -23,8 +23,6 @@ type Stream struct {
 	captured *uses // what the graph being captured needs; nil when there is none
 }
 
-var errCapturing = errors.New("the stream is being captured")
-
 // NewStream returns a stream that waits for no other, not even CUDA's default stream.
 func (d *Device) NewStream() (*Stream, error) { return d.newStream(d.drv.NewStream) }
 
@@ -47,8 +45,9 @@ func (d *Device) newStream(open func() (driver.Stream, error)) (*Stream, error) 
 // Handle returns the CUstream, for other CUDA libraries. It is 0 on the host.
 func (s *Stream) Handle() uintptr { return s.drv.Handle() }
 
-// Close gives the stream up without waiting. Work that is queued still runs.
-func (s *Stream) Close() error { return s.res.Close() }
+// Close gives the stream up without waiting. Work that is queued still runs, and [Device.Sync] still
+// waits for it.
+func (s *Stream) Close() error { return errors.Join(s.leaveTail(), s.res.Close()) }
 
 // submit calls queue while needs are open. A graph that captures the work keeps them so.
 func (s *Stream) submit(needs []*resource, queue func() error) error {
@@ -95,7 +94,7 @@ func (s *Stream) countSync(change int) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.captured != nil {
-		return errCapturing
+		return driver.ErrCapturing
 	}
 	s.syncs += change
 	return nil
@@ -123,7 +122,7 @@ func (s *Stream) Record(e *Event) error {
 	}
 	return s.submit([]*resource{e.res}, func() error {
 		if s.captured != nil {
-			return fmt.Errorf("recording an event: %w", errCapturing)
+			return fmt.Errorf("recording an event: %w", driver.ErrCapturing)
 		}
 		return s.drv.Record(e.drv)
 	})

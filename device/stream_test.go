@@ -127,6 +127,36 @@ func TestACallersStream(t *testing.T) {
 	})
 }
 
+func TestACallersCaptureSurvivesSyncAndClose(t *testing.T) {
+	everywhere(t, func(r *rig) {
+		if r.dev.Info().Kind == device.Host {
+			return // it wraps no streams
+		}
+		out, k := r.alloc(4), r.kernel("store_seven")
+		graph := must(r.stream.Capture(func() error {
+			wrapped := must(r.dev.WrapStream(r.stream.Handle()))(r)
+			return errors.Join(wrapped.Launch(k, 1, 1, out), r.dev.Sync(r.ctx), wrapped.Close())
+		}))(r)
+		r.ok(r.stream.Replay(graph))
+		assert.Equal(r, []uint32{7}, result[uint32](r, out))
+	})
+}
+
+func TestSyncWaitsForAClosedStream(t *testing.T) {
+	everywhere(t, func(r *rig) {
+		out, k := r.alloc(4), r.kernel("store_seven")
+		release := r.hold(1, 1)
+		r.ok(errors.Join(r.stream.Launch(k, 1, 1, out), r.stream.Close()))
+		r.is(r.dev.Sync(r.expiring()), context.DeadlineExceeded)
+		r.is(r.dev.Sync(r.expiring()), context.DeadlineExceeded)
+		release()
+		r.ok(r.dev.Sync(r.ctx))
+		got := make([]byte, 1)
+		r.ok(out.Read(0, got))
+		assert.Equal(r, []byte{7}, got)
+	})
+}
+
 func TestManyGoroutines(t *testing.T) {
 	everywhere(t, func(r *rig) {
 		add := r.kernel("add")

@@ -73,6 +73,7 @@ type Driver struct {
 	StreamGetCtx       func(s Stream, c *Context) error    `c:"cuStreamGetCtx"`
 	StreamQuery        func(s Stream) error                `c:"cuStreamQuery"`
 	StreamSynchronize  func(s Stream) error                `c:"cuStreamSynchronize"`
+	StreamIsCapturing  func(s Stream, status *int32) error `c:"cuStreamIsCapturing"`
 	StreamBeginCapture func(s Stream, mode int32) error    `c:"cuStreamBeginCapture_v2"`
 	StreamEndCapture   func(s Stream, g *Graph) error      `c:"cuStreamEndCapture"`
 

@@ -31,8 +31,10 @@ func (o *object[H]) create(create func(*H) error, destroy func(H) error) error {
 
 type (
 	stream struct{ object[cuda.Stream] }
-	event  struct{ object[cuda.Event] }
-	graph  struct{ object[cuda.GraphExec] }
+	// A wrapped stream is the caller's, who may be capturing it.
+	wrapped struct{ stream }
+	event   struct{ object[cuda.Event] }
+	graph   struct{ object[cuda.GraphExec] }
 )
 
 func (d *primary) NewStream() (driver.Stream, error) {
@@ -43,7 +45,7 @@ func (d *primary) NewStream() (driver.Stream, error) {
 }
 
 func (d *primary) WrapStream(handle uintptr) (driver.Stream, error) {
-	s := &stream{object[cuda.Stream]{dev: d, handle: cuda.Stream(handle)}}
+	s := &wrapped{stream{object[cuda.Stream]{dev: d, handle: cuda.Stream(handle)}}}
 	return s, d.do(func() error {
 		var owner cuda.Context
 		if err := d.cu.StreamGetCtx(s.handle, &owner); err != nil || owner == d.ctx {
@@ -77,6 +79,18 @@ func (s *stream) Copy(dst, src uint64, n int) error {
 
 func (s *stream) Sync(ctx context.Context) error {
 	return s.dev.poll(ctx, func() error { return s.dev.cu.StreamQuery(s.handle) })
+}
+
+// Sync asks first, because a query would throw the owner's capture away.
+func (s *wrapped) Sync(ctx context.Context) error {
+	var capturing int32
+	if err := s.dev.do(func() error { return s.dev.cu.StreamIsCapturing(s.handle, &capturing) }); err != nil {
+		return err
+	}
+	if capturing != 0 {
+		return driver.ErrCapturing
+	}
+	return s.stream.Sync(ctx)
 }
 
 // poll repeats query until it is ready, since the driver's own waits cannot be interrupted. After a

@@ -131,6 +131,9 @@ type Event interface {
 	Since(start Event) (time.Duration, error)
 }
 
+// ErrCapturing is the error of a call that a stream refuses while it is captured.
+var ErrCapturing = errors.New("the stream is being captured")
+
 // ErrNotReached is the error of Since for an event that is not yet complete.
 var ErrNotReached = errors.New("an event has not been reached; record both and call Sync first")
 

@@ -102,6 +102,10 @@ API cuStreamSynchronize(Handle handle) {
   });
 }
 
+API cuStreamIsCapturing(Handle stream, int* status) {
+  return call(__func__, kInContext, [&] { *status = streams.own(stream)->capture != nullptr; });
+}
+
 API cuStreamBeginCapture_v2(Handle stream, int mode) {
   return call(__func__, kInContext, [&] {
     rule(mode == 2, "only a relaxed capture may end on another thread, as a goroutine's can");

@@ -1,0 +1,60 @@
+package device
+
+import (
+	"cmp"
+	"context"
+	"errors"
+
+	"github.com/multipeer/multipeer/internal/driver"
+)
+
+// Sync waits for all work that was queued through d, on streams that have been closed since too, and
+// returns the first failure. It passes over a stream that is being captured.
+func (d *Device) Sync(ctx context.Context) (err error) {
+	for _, r := range d.res.openChildren() {
+		if s := r.stream.Load(); s != nil {
+			if e := s.Sync(ctx); !errors.Is(e, ErrClosed) && !errors.Is(e, driver.ErrCapturing) {
+				err = cmp.Or(err, e)
+			}
+		}
+	}
+	// A stream leaves its tail before it closes, so one that was just passed over is found now.
+	return cmp.Or(err, d.syncTails(ctx))
+}
+
+// syncTails waits for the work of closed streams, and forgets that which has ended.
+func (d *Device) syncTails(ctx context.Context) (err error) {
+	for _, r := range d.res.openChildren() {
+		tail := r.tail.Load()
+		if tail == nil {
+			continue
+		}
+		e := tail.Sync(ctx)
+		if ctx.Err() == nil || !errors.Is(e, context.Cause(ctx)) {
+			err = cmp.Or(err, tail.Close())
+		}
+		if !errors.Is(e, ErrClosed) {
+			err = cmp.Or(err, e)
+		}
+	}
+	return err
+}
+
+// leaveTail marks the end of a busy stream's work with an event, which outlives the stream.
+func (s *Stream) leaveTail() error {
+	now, cancel := context.WithCancel(context.Background())
+	cancel()
+	_ = s.dev.syncTails(now) // only so that they do not pile up
+	if !errors.Is(s.Sync(now), context.Canceled) {
+		return nil
+	}
+	tail, err := s.dev.NewEvent()
+	if err != nil {
+		return err
+	}
+	if err := s.Record(tail); err != nil {
+		return errors.Join(err, tail.Close())
+	}
+	tail.res.tail.Store(tail)
+	return nil
+}
