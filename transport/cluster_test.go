@@ -87,7 +87,9 @@ func (c *cluster) exchange(check func(*ranktest.Rank, *transport.MultiPeerTransp
 		check(r, tr)
 		require.NoError(r, tr.Close())
 		r.Barrier()
-		require.Equal(r, before, c.ranks[r.Rank].Live())
+		after := c.ranks[r.Rank].Live()
+		r.Barrier() // a rank that returns closes its device, which may be in this process
+		require.Equal(r, before, after)
 	})
 }
 

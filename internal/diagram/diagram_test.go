@@ -80,8 +80,8 @@ func TestPictures(t *testing.T) {
 }
 
 func TestNamesStayText(t *testing.T) {
-	texts := draw(t, read(t, "bridged.xml", "eth0", "&lt;/text>&amp;&#10;"))
-	assert.Contains(t, texts, `</text>&\n`)
+	texts := draw(t, read(t, "bridged.xml", "eth0", "&lt;/text>&#10;&amp;")) // a name is trimmed, so the line end goes inside
+	assert.Contains(t, texts, `</text>\n&`)
 }
 
 func TestThePictureInTheDocsIsCurrent(t *testing.T) {
