@@ -60,3 +60,11 @@ func CUDAInclude(tb testing.TB, header string) string {
 	Missing(tb, header)
 	return ""
 }
+
+// Header ends a test unless a system header, such as "infiniband/verbs.h", is installed.
+func Header(tb testing.TB, name string) {
+	tb.Helper()
+	if _, err := os.Stat(filepath.Join("/usr/include", name)); err != nil {
+		Missing(tb, name)
+	}
+}
