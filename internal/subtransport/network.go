@@ -50,12 +50,11 @@ type Link interface {
 	// Region pairs a registration of this network with the peer's, as its Describe gave it.
 	Region(local Registration, remote json.RawMessage) (layout.Region, error)
 
-	// Drain returns when all that kernels have queued has taken effect at the peer, or cannot any more.
-	// The rank's kernels have ended. It goes on serving the peer.
+	// Drain returns when all that kernels had queued before the call has taken effect at the peer, or
+	// with an error when it cannot. The rank's kernels have ended, but later ones may use the link.
 	Drain(ctx context.Context) error
 
-	// Close stops all access to the link's memory, and frees it. The rank's kernels have ended. If
-	// Drain came first, the rank is leaving in good order.
+	// Close stops all access to the link's memory, and frees it. The rank's kernels have ended.
 	Close() error
 }
 
