@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -27,6 +28,8 @@ type Process struct {
 	tb  testing.TB
 	dir string
 
+	orders, log *journal
+
 	mu  sync.Mutex
 	lib *cudadev.Library
 }
@@ -40,9 +43,9 @@ func (c *Cluster) Process(host int, visible ...string) *Process {
 		list = c.Hosts[host].AllVisible()
 	}
 	p := &Process{tb: c.tb, dir: c.tb.TempDir()}
-	require.NoError(c.tb, driver.WriteFiles(p.dir, []driver.File{
-		{Name: cuda.Library, Text: string(c.library)}, {Name: "orders", Text: c.describe(host, list)}, {Name: "log"},
-	}))
+	require.NoError(c.tb, driver.WriteFiles(p.dir, []driver.File{{Name: cuda.Library, Text: string(c.library)}}))
+	p.orders, p.log = newJournal(c.tb, filepath.Join(p.dir, "orders")), newJournal(c.tb, filepath.Join(p.dir, "log"))
+	p.orders.append(c.describe(host, list))
 	c.tb.Cleanup(func() {
 		assert.Empty(c.tb, p.logged("broke"), "rules broken on %s", c.Hosts[host].Name)
 		// Nothing can be freed without a context.
@@ -108,13 +111,7 @@ func (d hostCompiled) Compile(ctx context.Context, src driver.Source) (driver.Mo
 	return d.Load(fmt.Appendf(nil, "// library %s\n.version 8.0\n.entry %s", file.Name(), strings.Join(kernels, "\n.entry ")))
 }
 
-func (p *Process) order(words ...any) {
-	file, err := os.OpenFile(filepath.Join(p.dir, "orders"), os.O_WRONLY|os.O_APPEND, 0)
-	if assert.NoError(p.tb, err) {
-		_, err = fmt.Fprintln(file, words...)
-		assert.NoError(p.tb, errors.Join(err, file.Close()))
-	}
-}
+func (p *Process) order(words ...any) { p.orders.append(fmt.Sprintln(words...)) }
 
 // AnyCall stands for every function in [Process.Fail].
 const AnyCall = "*"
@@ -155,26 +152,13 @@ func (p *Process) Injected() []string { return p.logged("injected") }
 // Live counts the driver's objects that exist now, by kind.
 func (p *Process) Live() map[string]int {
 	live := map[string]int{}
-	for line := range strings.Lines(p.log()) {
-		event, kind, _ := strings.Cut(strings.TrimSpace(line), " ")
-		if live[kind] += map[string]int{"made": 1, "freed": -1}[event]; live[kind] == 0 {
-			delete(live, kind)
+	for event, change := range map[string]int{"made": 1, "freed": -1} {
+		for _, kind := range p.logged(event) {
+			live[kind] += change
 		}
 	}
+	maps.DeleteFunc(live, func(_ string, count int) bool { return count == 0 })
 	return live
 }
 
-func (p *Process) logged(event string) (details []string) {
-	for line := range strings.Lines(p.log()) {
-		if detail, ok := strings.CutPrefix(line, event+" "); ok {
-			details = append(details, strings.TrimSpace(detail))
-		}
-	}
-	return details
-}
-
-func (p *Process) log() string {
-	text, err := os.ReadFile(filepath.Join(p.dir, "log"))
-	assert.NoError(p.tb, err)
-	return string(text)
-}
+func (p *Process) logged(event string) []string { return p.log.details(event) }

@@ -2,21 +2,25 @@
 //
 // The library talks to its test through two files beside it, so that it works in a child process
 // too. It obeys the lines that the test appends to `orders`, and appends what happens to `log`.
+// Both are mapped, so that a call costs no system call and the library holds no descriptor.
 #pragma once
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
-#include <fstream>
+#include <cstring>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <set>
 #include <sstream>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -69,9 +73,15 @@ struct Failure {
   int result;
 };
 
+// A sparse file of whole lines with one writer, who raises the length last. See journal.go.
+struct Journal {
+  std::atomic<uint64_t> length;
+  char text[(256 << 20) - 8];
+};
+
 struct Process {
-  std::string folder;
-  std::streamoff orders_read = 0;
+  Journal *orders = nullptr, *log = nullptr;
+  uint64_t orders_read = 0;
   bool initialized = false, imex = false;
   std::vector<Gpu> gpus;  // by ordinal
   std::map<std::pair<int, int>, int>
@@ -91,11 +101,25 @@ inline Process& process = *new Process;
 inline thread_local std::vector<Gpu*> context_stack;
 inline thread_local std::string current_call;
 
-inline void record(const std::string& line) {
-  int fd = open((process.folder + "/log").c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
-  if (fd < 0) return;  // the test has ended
-  if (write(fd, (line + "\n").data(), line.size() + 1) < 0) abort();
+inline Journal* open_journal(const std::string& name) {
+  Dl_info self;
+  dladdr(reinterpret_cast<void*>(open_journal), &self);
+  std::string library = self.dli_fname;
+  int fd = open((library.substr(0, library.rfind('/') + 1) + name).c_str(), O_RDWR | O_CLOEXEC);
+  void* at = mmap(nullptr, sizeof(Journal), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  if (at == MAP_FAILED) abort();
+  madvise(at, sizeof(Journal), MADV_RANDOM);  // or a fault reads megabytes of zeros ahead
   close(fd);
+  return static_cast<Journal*>(at);
+}
+
+inline void record(const std::string& line) {
+  Journal& log = *process.log;
+  uint64_t end = log.length + line.size();
+  if (end >= sizeof log.text) throw std::length_error("the stub driver's log is full");
+  line.copy(log.text + log.length, line.size());
+  log.text[end] = '\n';
+  log.length = end + 1;
 }
 
 inline void obey(std::istream& order) {
@@ -129,16 +153,16 @@ inline void obey(std::istream& order) {
 }
 
 inline void read_orders() {
-  if (process.folder.empty()) {
-    Dl_info self;
-    dladdr(reinterpret_cast<void*>(read_orders), &self);
-    process.folder = self.dli_fname;
-    process.folder.erase(process.folder.rfind('/'));
+  if (!process.orders) {
+    process.orders = open_journal("orders");
+    process.log = open_journal("log");
   }
-  std::ifstream file(process.folder + "/orders");
-  file.seekg(process.orders_read);
-  for (std::string line; std::getline(file, line) && !file.eof();) {
-    process.orders_read += line.size() + 1;
+  uint64_t end = process.orders->length;
+  if (end == process.orders_read) return;
+  const char* text = process.orders->text;
+  std::istringstream lines(std::string(text + process.orders_read, text + end));
+  process.orders_read = end;
+  for (std::string line; std::getline(lines, line);) {
     std::istringstream order(line);
     obey(order);
   }

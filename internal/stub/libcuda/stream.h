@@ -57,6 +57,11 @@ inline void wait_until(const std::function<bool()>& done) {
        "deadlock: the call waits for work that does not end", kLaunchFailed);
 }
 
+// Answers a query late, or a caller that spins would keep the streams' threads from the cores.
+inline void poll(const std::function<bool()>& done) {
+  need(process.changed.wait_for(process.mutex, std::chrono::milliseconds(1), done), kNotReady);
+}
+
 // Calls that free or load wait for every stream of the context.
 inline void drain() {
   wait_until([] { return busy_streams[&current_gpu()] == 0; });
@@ -89,7 +94,7 @@ API cuStreamGetCtx(Handle stream, Gpu** context) {
 API cuStreamQuery(Handle handle) {
   return call(__func__, kInContext, [&] {
     auto stream = uncaptured(handle);
-    need(stream->queue.empty(), kNotReady);
+    poll([&] { return stream->queue.empty(); });
     need(!stream->failure, Result(stream->failure));
   });
 }
@@ -172,7 +177,7 @@ API cuEventRecord(Handle event, Handle stream) {
 API cuEventQuery(Handle event) {
   return call(__func__, kInContext, [&] {
     auto mark = events.own(event)->latest;
-    need(!mark || mark->reached, kNotReady);
+    poll([&] { return !mark || mark->reached; });
   });
 }
 
