@@ -1,6 +1,7 @@
 package topology
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -17,7 +18,7 @@ import (
 // concurrent use. Its methods panic on a rank outside the job.
 type Plan struct {
 	ranks   []Facts
-	demoted map[[2]int]string // the cause, by ascending pair of ranks
+	demoted map[setback]string // with its cause
 }
 
 // A Pair is the plan for rank a and rank b. Only the NICs depend on which is named first.
@@ -30,7 +31,7 @@ type Pair struct {
 	// Local reports whether an NVL pair can pass memory within their machine, and Fabric whether it
 	// can use fabric handles. At least one holds.
 	Local, Fabric bool
-	// Demoted reports whether the pair was planned as NVL and then given to [Plan.Demote].
+	// Demoted reports whether the pair had a better transport before [Plan.Demote].
 	Demoted bool
 
 	// NIC is a's port and PeerNIC is b's, for an RDMA pair whose facts list their ports.
@@ -69,6 +70,14 @@ func (p *Plan) Reason(a, b int) string {
 	return textfile.Printable(strings.Join(why, "; "))
 }
 
+// Network returns the best way between two ranks that goes through a queue, and the reason for it. For
+// a mapped pair, or a rank and itself, that is a second path. For any other it is [Plan.Pair].
+func (p *Plan) Network(a, b int) (pair Pair, reason string) {
+	var why reasons
+	pair = p.ends(a, b, &why).networked().seenBy(a, b)
+	return pair, textfile.Printable(strings.Join(why, "; "))
+}
+
 // NVLRanks returns a rank and the ranks that it maps, in ascending order. A rank's place in the list
 // is its NVL local rank. The relation need not be transitive: neighbours' lists can differ.
 func (p *Plan) NVLRanks(rank int) []int {
@@ -103,19 +112,26 @@ func (p *Plan) Check(rank int) error {
 	return nil
 }
 
-// A Demotion reports that two ranks could not map each other although the facts said they could.
+// A Demotion reports that a transport failed between two ranks although the facts spoke for it.
 type Demotion struct {
 	A, B  int
 	Cause string
+	From  Transport // the one that failed; empty means NVL
 }
 
-// Demote returns a plan in which the given pairs do without mapped memory, on both ends. The result
+// A setback is a transport that has failed for an ascending pair of ranks.
+type setback struct {
+	lo, hi int
+	from   Transport
+}
+
+// Demote returns a plan in which the given pairs do without what failed, on both ends. The result
 // does not depend on the order of the demotions, nor on which end reported one.
 func (p *Plan) Demote(demotions ...Demotion) *Plan {
-	demoted := make(map[[2]int]string, len(p.demoted)+len(demotions))
+	demoted := make(map[setback]string, len(p.demoted)+len(demotions))
 	maps.Copy(demoted, p.demoted)
 	for _, d := range demotions {
-		pair := [2]int{min(d.A, d.B), max(d.A, d.B)}
+		pair := setback{min(d.A, d.B), max(d.A, d.B), cmp.Or(d.From, NVL)}
 		if cause, ok := demoted[pair]; !ok || d.Cause < cause {
 			demoted[pair] = d.Cause
 		}
@@ -133,12 +149,17 @@ func (p *Plan) decide(a, b int, why *reasons) Pair {
 		return pair
 	}
 	demoted := pair.Demoted
-	pair = e.networked()
-	pair.Demoted = demoted
-	if a > b {
-		pair.NIC, pair.PeerNIC = pair.PeerNIC, pair.NIC
-	}
+	pair = e.networked().seenBy(a, b)
+	pair.Demoted = pair.Demoted || demoted
 	return pair
+}
+
+// seenBy turns the plan of an ascending pair into that of a and b.
+func (p Pair) seenBy(a, b int) Pair {
+	if a > b {
+		p.NIC, p.PeerNIC = p.PeerNIC, p.NIC
+	}
+	return p
 }
 
 // who names a rank and its host.
@@ -168,7 +189,7 @@ type end struct {
 // rules note their findings in why, which is nil when nobody asked.
 type ends struct {
 	lo, hi  end
-	demoted map[[2]int]string
+	demoted map[setback]string
 	why     *reasons
 }
 

@@ -22,7 +22,7 @@ func (e *ends) mapped() (Pair, bool) {
 	if !e.mappingAllowed() {
 		return Pair{}, false
 	}
-	if cause, demoted := e.demoted[[2]int{e.lo.rank, e.hi.rank}]; demoted {
+	if cause, demoted := e.demoted[setback{e.lo.rank, e.hi.rank, NVL}]; demoted {
 		e.note(func() string { return "but the mapping failed: " + cause })
 		return Pair{Demoted: true}, false
 	}

@@ -8,18 +8,33 @@ import (
 
 // networked chooses the best network transport that both ends have and allow.
 func (e *ends) networked() Pair {
-	for _, t := range [...]Transport{IBGDA, Verbs} {
-		if !e.networkAllowed(t) || !e.haveRDMA(t) {
+	demoted := false
+	for _, t := range [...]Transport{IBGDA, Verbs, TCP} {
+		pair, ok := e.over(t)
+		if !ok {
 			continue
 		}
-		if pair, ok := e.overRDMA(t); ok {
+		cause, failed := e.demoted[setback{e.lo.rank, e.hi.rank, t}]
+		if !failed {
+			pair.Demoted = demoted
 			return pair
 		}
+		e.note(func() string { return fmt.Sprintf("but %s failed: %s", t, cause) })
+		demoted = true
 	}
-	if !e.networkAllowed(TCP) {
-		return Pair{Transport: None}
+	return Pair{Transport: None, Demoted: demoted}
+}
+
+func (e *ends) over(t Transport) (Pair, bool) {
+	switch {
+	case !e.networkAllowed(t):
+		return Pair{}, false
+	case t == TCP:
+		return Pair{Transport: TCP, Link: LinkIP}, true
+	case !e.haveRDMA(t):
+		return Pair{}, false
 	}
-	return Pair{Transport: TCP, Link: LinkIP}
+	return e.overRDMA(t)
 }
 
 func (e *ends) networkAllowed(t Transport) bool {

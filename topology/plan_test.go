@@ -185,7 +185,7 @@ func TestDomainsOfAnySize(t *testing.T) {
 func TestDemote(t *testing.T) {
 	const gpu = "'host': 'a', 'gpu': 'g', 'rdma': 'verbs'"
 	plan := planOf(t, gpu, gpu, gpu)
-	one, other := Demotion{2, 0, "wrong\x1b bytes"}, Demotion{0, 2, "you timed out"}
+	one, other := Demotion{A: 2, B: 0, Cause: "wrong\x1b bytes"}, Demotion{A: 0, B: 2, Cause: "you timed out"}
 	for _, demoted := range []*Plan{plan.Demote(one, other), plan.Demote(other).Demote(one)} {
 		assert.Equal(t, Pair{Transport: Verbs, Link: LinkInfiniBand, Demoted: true}, demoted.Pair(0, 2))
 		assert.Contains(t, demoted.Reason(2, 0), `same GPU; but the mapping failed: wrong\x1b bytes`)
@@ -194,7 +194,7 @@ func TestDemote(t *testing.T) {
 	}
 	assert.Equal(t, NVL, plan.Pair(0, 2).Transport, "the first plan stays as it was")
 
-	forced := planOf(t, gpu+", 'transport': 'nvl'", gpu).Demote(Demotion{0, 1, "wrong bytes"})
+	forced := planOf(t, gpu+", 'transport': 'nvl'", gpu).Demote(Demotion{A: 0, B: 1, Cause: "wrong bytes"})
 	assert.ErrorContains(t, forced.Check(1), "rank 1 (a) cannot reach rank 0 (a): same GPU; but the mapping failed: wrong bytes")
 }
 
@@ -255,4 +255,17 @@ func BenchmarkPlan16384(b *testing.B) {
 	for b.Loop() {
 		planOneRank(b, facts, 9000)
 	}
+}
+
+func TestDemoteWalksDownTheNetworks(t *testing.T) {
+	plan := planOf(t, "'host': 'a', 'gpu': 'g', 'rdma': 'ibgda'", "'host': 'b', 'gpu': 'h', 'rdma': 'ibgda'")
+	for _, next := range []Transport{Verbs, TCP, None} {
+		failed := plan.Pair(0, 1).Transport
+		plan = plan.Demote(Demotion{A: 1, B: 0, Cause: "no answer", From: failed})
+		assert.Equal(t, next, plan.Pair(0, 1).Transport)
+		assert.True(t, plan.Pair(1, 0).Demoted)
+		assert.Contains(t, plan.Reason(0, 1), "but "+string(failed)+" failed: no answer")
+	}
+	own, _ := plan.Network(1, 1)
+	assert.Equal(t, Pair{Transport: IBGDA, Link: LinkInfiniBand}, own, "a rank's path to itself has not failed")
 }

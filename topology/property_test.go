@@ -58,7 +58,7 @@ func TestAnyPlanIsSymmetricAndKeepsToBothEnds(t *testing.T) {
 		facts := drawJob(t)
 		plan, err := NewPlan(facts)
 		require.NoError(t, err)
-		plan = plan.Demote(Demotion{1, rapid.IntRange(0, len(facts)-1).Draw(t, "demoted"), "failed"})
+		plan = plan.Demote(Demotion{A: 1, B: rapid.IntRange(0, len(facts)-1).Draw(t, "demoted"), Cause: "failed"})
 		for a, me := range facts {
 			for b, peer := range facts {
 				pair, back := plan.Pair(a, b), plan.Pair(b, a)
