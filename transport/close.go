@@ -11,13 +11,16 @@ import (
 const maxCloseWait = 10 * time.Second
 
 // Close releases the transport and its windows. It is not collective, and is no fault of this rank
-// unless it cuts a kernel's wait or a collective call short. Peers keep what they have mapped, so
-// they can still receive what this rank has sent.
+// unless it cuts a kernel's wait or a collective call short. Peers can still receive what this
+// rank has sent: those that map it keep their mappings, and data in its queues is delivered first.
 //
 // It first makes the waits of this rank's kernels fail, and frees nothing until all kernels that
-// were launched through the device have ended. If they outlast ten seconds, or Config.Timeout if that
-// is less, Close returns an error and the release goes on behind it. Close may be called again, and
-// then waits again.
+// were launched through the device have ended. If they or the delivery outlast ten seconds, or
+// Config.Timeout if that is less, Close returns an error and the release goes on behind it. Close may be
+// called again, and then waits again.
+//
+// In a job with RDMA links it waits up to half that time for all ranks to close, because a peer's NIC
+// reports an error for a rank that is gone.
 //
 // Memory that was shared by [nvl.IPC] may be freed only after the peers have let go of it. Where
 // they do not all close within half that time, or the transport has failed, it stays allocated until
@@ -37,6 +40,10 @@ func (t *MultiPeerTransport) Close() error {
 	case <-t.released:
 		return t.closeErr
 	case <-timer.C:
+		if t.draining.Load() {
+			return fmt.Errorf("rank %d: its data is still on the way to its peers %v after Close; the transport's memory is released afterwards",
+				t.job.Rank, t.closeWait)
+		}
 		return fmt.Errorf("rank %d: kernels still run on its device %v after Close; the transport's memory is released when they end",
 			t.job.Rank, t.closeWait)
 	}
@@ -50,6 +57,9 @@ func (t *MultiPeerTransport) release() error {
 		errs = append(errs, t.job.Device.Sync(context.Background()))
 		t.health.poll()
 	}
+	if t.links != nil {
+		errs = append(errs, t.drain())
+	}
 	for w := range t.windows {
 		w.freed.Store(true)
 	}
@@ -57,6 +67,9 @@ func (t *MultiPeerTransport) release() error {
 		errs = append(errs, c.Unmap())
 	}
 	unused := t.leave()
+	if t.links != nil {
+		errs = append(errs, t.links.Close())
+	}
 	errs = append(errs, t.health.detach())
 	if !unused {
 		t.job.Log.Warn("memory shared by legacy IPC stays allocated until the process ends, because peers may still use it")
@@ -78,6 +91,33 @@ func (t *MultiPeerTransport) release() error {
 	return t.closeError(errs)
 }
 
+// drain delivers what the rank's kernels have left in its queues, unless the job has failed.
+func (t *MultiPeerTransport) drain() error {
+	t.links.Stop()
+	plane := t.job.Plane
+	if plane.Err() != nil || !t.view.Load().exchanged {
+		return nil
+	}
+	t.draining.Store(true)
+	defer t.draining.Store(false)
+	ctx, cancel := context.WithTimeout(context.Background(), t.config.Timeout)
+	defer cancel()
+	go func() {
+		select {
+		case <-plane.Done():
+			cancel()
+		case <-ctx.Done():
+		}
+	}()
+	err := t.links.Drain(ctx)
+	// A peer that has left wants nothing more, and after a verdict nobody waits.
+	if err == nil || plane.Verdict(ctx) != nil || plane.Departure() != nil {
+		return nil
+	}
+	plane.Abort(err)
+	return err
+}
+
 // leave closes the control plane, and reports whether the rank's memory may be freed.
 func (t *MultiPeerTransport) leave() (unused bool) {
 	plane := t.job.Plane
@@ -86,7 +126,7 @@ func (t *MultiPeerTransport) leave() (unused bool) {
 		return true
 	}
 	inJob, own := t.mapper.Loans()
-	if !inJob {
+	if !inJob && (t.links == nil || !t.links.Lingers()) {
 		return true
 	}
 	// A deadline on the step would blame the ranks that are still at work. Closing under it does not.

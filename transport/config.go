@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/env"
 	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/queue"
 	"github.com/multipeer/multipeer/nvl"
 	"github.com/multipeer/multipeer/topology"
 )
@@ -28,8 +30,8 @@ type Config struct {
 	// GPU names the GPU to open, by ordinal or UUID. By default the rank's number on its host chooses.
 	GPU string
 
-	// The next four size the memory of each mapped pair, and must be equal on all ranks. The defaults
-	// need under 8 MiB for each peer.
+	// The next four size the memory of each pair, and must be equal on all ranks. The defaults need
+	// under 8 MiB for each mapped peer, and twice that for each network peer.
 
 	// Channels is the number of independent, ordered streams to each peer: 16 by default.
 	Channels int
@@ -38,8 +40,21 @@ type Config struct {
 	// Barriers is the number of independent barriers: 256 by default.
 	Barriers int
 	// StagingBytes is the size of each channel's buffer for large sends, a multiple of 1 KiB: 440 KiB
-	// by default.
+	// by default. In a job of more than 64 ranks the default shrinks in proportion, down to 32 KiB.
 	StagingBytes int
+
+	// Peers lists the network peers that Exchange connects: all if it is nil. A pair is connected when
+	// either end lists the other. Mapped peers are always connected, unless Topology rules them out.
+	Peers []int
+	// SparePeers is how many more network peers can be connected later, at the call of either end: see
+	// [MultiPeerTransport.Connect]. Exchange sets their memory aside.
+	SparePeers int
+	// QueueMapped gives the rank itself and its mapped peers a second path, through the best network
+	// that the pair has. It must be equal on all ranks.
+	QueueMapped bool
+	// ProxySpin is how long the proxy of tcp or verbs keeps a core after traffic, before it starts to
+	// sleep: 10 ms by default. MULTIPEER_PROXY_SPIN.
+	ProxySpin time.Duration
 
 	// Timeout bounds New and Exchange, and is the silence after which a rank counts as lost: two
 	// minutes by default. MULTIPEER_TIMEOUT.
@@ -61,8 +76,8 @@ type Config struct {
 
 // resolved returns c with every default filled in. The timeouts and the logger are usable even with
 // an error, because the rank must still meet the others to tell them of it.
-func (c Config) resolved() (Config, error) {
-	var errs [5]error
+func (c Config) resolved(size int) (Config, error) {
+	var errs [6]error
 	if c.Logger == nil {
 		c.Logger, errs[0] = env.Logger()
 	}
@@ -74,14 +89,39 @@ func (c Config) resolved() (Config, error) {
 	c.Channels = cmp.Or(c.Channels, shape.Channels)
 	c.Signals = cmp.Or(c.Signals, shape.Signals)
 	c.Barriers = cmp.Or(c.Barriers, shape.Barriers)
-	c.StagingBytes = cmp.Or(c.StagingBytes, shape.StagingBytes)
+	c.StagingBytes = cmp.Or(c.StagingBytes, defaultStaging(size))
 	if err := c.shape().Validate(); err != nil {
 		errs[4] = fmt.Errorf("its Config has %w", err)
 	}
+	errs[5] = c.resolveNetwork(size)
 	if c.Device != nil && (c.GPU != "" || c.DeviceKind != "") {
 		return c, errors.New("its Config has a Device, and a GPU or DeviceKind too; give one or the other")
 	}
 	return c, errors.Join(errs[:]...)
+}
+
+// defaultStaging keeps a rank that connects to all others within 1 GiB up to 64 ranks, and within
+// about 3 GiB at 1,024. The more peers share a rank's bandwidth, the less each needs in flight.
+func defaultStaging(size int) int {
+	const fullUpTo, leastKiB = 64, 32
+	fullKiB := layout.DefaultShape().StagingBytes >> 10
+	return max(fullKiB*fullUpTo/max(size, fullUpTo), leastKiB) << 10
+}
+
+func (c *Config) resolveNetwork(size int) (err error) {
+	c.Peers = slices.Clone(c.Peers)
+	if i := slices.IndexFunc(c.Peers, func(peer int) bool { return peer < 0 || peer >= size }); i >= 0 {
+		return fmt.Errorf("its Config lists the peer %d, but the job has ranks 0 to %d", c.Peers[i], size-1)
+	}
+	switch {
+	case c.SparePeers < 0:
+		return fmt.Errorf("its Config has %d SparePeers: use 0 or more", c.SparePeers)
+	case c.ProxySpin < 0:
+		return fmt.Errorf("its Config has the ProxySpin %v: use a positive one", c.ProxySpin)
+	case c.ProxySpin == 0:
+		c.ProxySpin, err = env.ProxySpin.Duration(queue.DefaultSpin)
+	}
+	return err
 }
 
 func (c *Config) resolveTimeouts() error {

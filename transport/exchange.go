@@ -2,11 +2,10 @@ package transport
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"slices"
 
-	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/links"
 	"github.com/multipeer/multipeer/internal/subtransport"
 	"github.com/multipeer/multipeer/nvl"
 	"github.com/multipeer/multipeer/self"
@@ -16,10 +15,9 @@ import (
 // Exchange connects this rank to its peers. It is collective, and when it returns on one rank, that
 // rank's kernels may use every connected peer. A second call does nothing.
 //
-// Each mapped pair writes and reads through its mapping. A pair that fails is demoted to the network
-// on both ends, with a warning: see [MultiPeerTransport.Demotions]. No network transport exists
-// yet, so such pairs stay unconnected; that is an error only where a rank's settings insist on a
-// transport.
+// Each mapped pair writes and reads through its mapping, and each RDMA pair through its NICs. A pair
+// that fails is demoted to its next transport on both ends, with a warning: see
+// [MultiPeerTransport.Demotions]. That is an error where none is left, as when a rank insists on one.
 //
 // After an error the transport has failed, on all ranks, and only needs closing.
 func (t *MultiPeerTransport) Exchange(ctx context.Context) error {
@@ -47,69 +45,47 @@ func (t *MultiPeerTransport) connect(ctx context.Context) (*view, error) {
 	t.connectors = []subtransport.Connector{own, t.mapper}
 	v.subs = []SubTransport{v.self, v.nvl}
 
-	// Self needs no other rank, so its error waits for the last step to tell them.
+	// Self needs no other rank, so its error waits for a later step to tell them.
 	_, localErr := own.Connect(ctx, v.plan)
-	for _, c := range t.connectors[1:] {
-		demotions, err := c.Connect(ctx, v.plan)
-		if err != nil {
-			return nil, err
-		}
-		v.plan, v.demotions = v.plan.Demote(demotions...), append(v.demotions, demotions...)
+	var err error
+	if v.demotions, err = t.mapper.Connect(ctx, v.plan); err != nil {
+		return nil, err
 	}
-	v.nvlRanks = v.nvl.Ranks()
+	v.plan, v.nvlRanks = v.plan.Demote(v.demotions...), v.nvl.Ranks()
+
+	t.links = t.newLinks(v)
+	if localErr == nil && t.config.Peers == nil {
+		localErr = v.plan.Check(t.job.Rank) // before any memory is spent on the others
+	}
 	if localErr == nil {
-		localErr = t.emit(v)
+		localErr = t.writeTables(v)
 	}
-	return v, t.job.Plane.Agree(ctx, "Exchange", localErr)
+	v.links = t.links
+	return v, t.links.Exchange(ctx, links.Tables{Peers: device.Ptr(v.handle.Peers), Queued: device.Ptr(v.handle.QueuedPeers)}, localErr)
 }
-
-// emit checks the outcome against the settings, and writes it where kernels read it.
-func (t *MultiPeerTransport) emit(v *view) error {
-	peers := make([]layout.Peer, t.Size())
-	for rank := range peers {
-		pair := v.plan.Pair(t.job.Rank, rank)
-		peers[rank] = layout.Peer{Type: peerTypes[pair.Transport], NVLRank: int32(v.nvl.LocalRank(rank)), NativeAtomics: pair.Atomics}
-	}
-	for _, c := range t.connectors {
-		c.Fill(peers)
-	}
-	v.connected = make([]bool, len(peers))
-	for rank := range peers {
-		v.connected[rank] = peers[rank].Inbox != 0
-	}
-	if err := v.plan.Check(t.job.Rank); err != nil {
-		return err
-	}
-	if err := t.checkInsistence(v); err != nil {
-		return err
-	}
-	return t.writeTables(v, peers)
-}
-
-// checkInsistence fails if this rank names a transport, and some peer is not connected by it.
-func (t *MultiPeerTransport) checkInsistence(v *view) error {
-	wanted := t.config.Topology.Transport
-	if peer := slices.Index(v.connected, false); peer >= 0 && wanted != "" && wanted != topology.Auto {
-		return fmt.Errorf("cannot reach rank %d by %s: %w; let the plan choose, or ask for nvl", peer, wanted, errNoNetwork)
-	}
-	return nil
-}
-
-var errNoNetwork = errors.New("this release of multipeer has no network transports")
 
 // announce logs the outcome, with one warning for each cause of demotion.
 func (t *MultiPeerTransport) announce(v *view) {
-	byCause := map[string][]int{}
-	for _, d := range v.demotions {
-		byCause[d.Cause] = append(byCause[d.Cause], d.B)
+	type cause struct {
+		from topology.Transport
+		text string
 	}
-	for _, d := range v.demotions {
-		if peers := byCause[d.Cause]; peers[0] == d.B {
-			t.job.Log.Warn("a planned mapping failed, and the pair is demoted to the network", "peers", peers, "cause", d.Cause)
+	var causes []cause
+	peers := map[cause][]int{}
+	for _, d := range t.Demotions() {
+		c := cause{d.From, d.Cause}
+		if peers[c] = append(peers[c], d.B); len(peers[c]) == 1 {
+			causes = append(causes, c)
 		}
 	}
-	if network := t.NetworkPeers(); len(network) > 0 {
-		t.job.Log.Info("some peers stay unconnected", "count", len(network), "first", network[0], "why", errNoNetwork)
+	for _, c := range causes {
+		if c.from == "" {
+			t.job.Log.Warn("a planned mapping failed, and the pair is demoted to the network", "peers", peers[c], "cause", c.text)
+		} else {
+			t.job.Log.Warn(links.DemotionWarning, "network", c.from, "peers", peers[c], "cause", c.text)
+		}
 	}
-	t.job.Log.Info("connected", "size", t.Size(), "device", t.job.Device.Info().Name, "mapped_peers", len(v.nvlRanks)-1)
+	linked := slices.DeleteFunc(t.NetworkPeers(), func(peer int) bool { return !t.Connected(peer) })
+	t.job.Log.Info("connected", "size", t.Size(), "device", t.job.Device.Info().Name,
+		"mapped_peers", len(v.nvlRanks)-1, "network_peers", len(linked), "inbox_bytes", t.job.Shape.InboxBytes())
 }

@@ -11,7 +11,7 @@ import (
 )
 
 // protocolVersion names the steps of set-up and what travels in them.
-const protocolVersion = 1
+const protocolVersion = 2
 
 // A greeting is the first thing that a rank says. Its fields keep their names in every version, so
 // that ranks of different versions can tell each other so.
@@ -20,6 +20,7 @@ type greeting struct {
 	Layout   int          `json:"layout"`
 	Shape    layout.Shape `json:"shape"`
 	Host     string       `json:"host"`
+	Queued   bool         `json:"queue_mapped,omitempty"`
 }
 
 // commonSettings are the parts of a greeting in which all ranks must agree.
@@ -47,6 +48,7 @@ func (t *MultiPeerTransport) greet(ctx context.Context, configErr error) (localR
 		Protocol: protocolVersion,
 		Layout:   layout.Version,
 		Shape:    t.job.Shape,
+		Queued:   t.config.QueueMapped,
 		Host:     cmp.Or(t.config.Topology.HostID, probe.From(ctx).Files.BootID()),
 	}
 	all, err := control.Gather(ctx, t.job.Plane, "check settings", mine, configErr)
@@ -58,6 +60,9 @@ func (t *MultiPeerTransport) greet(ctx context.Context, configErr error) (localR
 			return 0, fmt.Errorf("%w; %s", err, setting.remedy)
 		}
 	}
+	if err := allSame(all, "Config.QueueMapped", func(g *greeting) bool { return g.Queued }); err != nil {
+		return 0, fmt.Errorf("%w; %s", err, sameValue)
+	}
 	for _, g := range all[:t.job.Rank] {
 		if g.Host == mine.Host {
 			localRank++
@@ -67,8 +72,8 @@ func (t *MultiPeerTransport) greet(ctx context.Context, configErr error) (localR
 }
 
 // allSame returns an error that names the first rank whose value differs from the most common one.
-func allSame[T any](all []T, what string, value func(*T) int) error {
-	votes := map[int]int{}
+func allSame[T any, V comparable](all []T, what string, value func(*T) V) error {
+	votes := map[V]int{}
 	for rank := range all {
 		votes[value(&all[rank])]++
 	}
@@ -80,7 +85,7 @@ func allSame[T any](all []T, what string, value func(*T) int) error {
 	}
 	for rank := range all {
 		if odd, want := value(&all[rank]), value(&all[usual]); odd != want {
-			return fmt.Errorf("%s is %d on rank %d, but %d on rank %d", what, odd, rank, want, usual)
+			return fmt.Errorf("%s is %v on rank %d, but %v on rank %d", what, odd, rank, want, usual)
 		}
 	}
 	return nil

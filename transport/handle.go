@@ -7,7 +7,7 @@ import (
 
 	"github.com/multipeer/multipeer/devicehandle"
 	"github.com/multipeer/multipeer/internal/layout"
-	"github.com/multipeer/multipeer/topology"
+	"github.com/multipeer/multipeer/internal/subtransport"
 )
 
 // DeviceHandle returns the argument with which a kernel on this rank's device reaches all peers. It
@@ -31,17 +31,22 @@ func (t *MultiPeerTransport) ready() (*view, error) {
 	return nil, ErrNotExchanged
 }
 
-var peerTypes = map[topology.Transport]layout.PeerType{
-	topology.Self:  layout.TypeSelf,
-	topology.NVL:   layout.TypeNVL,
-	topology.IBGDA: layout.TypeIBGDA,
-	topology.Verbs: layout.TypeVerbs,
-	topology.TCP:   layout.TypeTCP,
+// peerTable returns the peer table with the mapped peers connected. Links add themselves later.
+func (t *MultiPeerTransport) peerTable(v *view) []layout.Peer {
+	peers := make([]layout.Peer, t.Size())
+	for rank := range peers {
+		pair := v.plan.Pair(t.job.Rank, rank)
+		peers[rank] = layout.Peer{Type: subtransport.PeerType(pair.Transport), NVLRank: int32(v.nvl.LocalRank(rank)), NativeAtomics: pair.Atomics}
+	}
+	for _, c := range t.connectors {
+		c.Fill(peers)
+	}
+	return peers
 }
 
-// writeTables puts the rank's state, the peer table and the NVL ranks in one device allocation, and
+// writeTables puts the rank's state, the peer tables and the NVL ranks in one device allocation, and
 // points the handle to them.
-func (t *MultiPeerTransport) writeTables(v *view, peers []layout.Peer) (err error) {
+func (t *MultiPeerTransport) writeTables(v *view) (err error) {
 	if len(v.nvlRanks) > math.MaxUint16 {
 		return fmt.Errorf("it maps %d ranks, and the limit is %d", len(v.nvlRanks), math.MaxUint16)
 	}
@@ -51,8 +56,12 @@ func (t *MultiPeerTransport) writeTables(v *view, peers []layout.Peer) (err erro
 	}
 	state := make([]byte, layout.Align) // kernels write it, so it has a cache line of its own
 	copy(state, layout.Bytes(layout.RankState{HostPage: uint64(t.health.buffer.Ptr())}))
-	table := layout.Bytes(peers...)
-	image := slices.Concat(state, table, layout.Bytes(nvlRanks...))
+	table := layout.Bytes(t.peerTable(v)...)
+	var queued []byte
+	if t.links.Possible() {
+		queued = layout.Bytes(slices.Repeat([]layout.Peer{{NVLRank: -1}}, t.Size())...)
+	}
+	image := slices.Concat(state, table, queued, layout.Bytes(nvlRanks...))
 
 	if t.tables, err = t.job.Device.Alloc(len(image)); err == nil {
 		err = t.tables.Write(0, image)
@@ -74,7 +83,10 @@ func (t *MultiPeerTransport) writeTables(v *view, peers []layout.Peer) (err erro
 		TimeoutNs:    layout.NoTimeout,
 		State:        uint64(base),
 		Peers:        uint64(base.Add(len(state))),
-		NVLRanks:     uint64(base.Add(len(state) + len(table))),
+		NVLRanks:     uint64(base.Add(len(state) + len(table) + len(queued))),
+	}
+	if queued != nil {
+		v.handle.QueuedPeers = uint64(base.Add(len(state) + len(table)))
 	}
 	if t.config.WaitTimeout != NoTimeout {
 		v.handle.TimeoutNs = uint64(t.config.WaitTimeout.Nanoseconds())

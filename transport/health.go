@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/multipeer/multipeer/device"
@@ -43,6 +44,8 @@ type health struct {
 	plane *control.Plane
 	life  context.Context // its cause is the transport's error
 	end   context.CancelCauseFunc
+
+	broken atomic.Pointer[error] // the first link to fail
 
 	stop     chan struct{}
 	watching sync.WaitGroup
@@ -94,8 +97,12 @@ func (h *health) poll() {
 		h.fail(verdict)
 		return
 	}
-	switch fault := h.fault(); {
+	switch fault, broken := h.fault(), h.broken.Load(); {
+	case broken != nil && h.life.Err() == nil:
+		h.abortUnlessExplained(*broken)
 	case fault == nil:
+	case fault.Code == layout.Network:
+		h.abortUnlessExplained(fault)
 	case fault.Code == layout.Aborted && errors.Is(context.Cause(h.life), ErrClosed):
 		h.abort(fmt.Errorf("closed its transport too early: %w", fault))
 	case fault.Code == layout.Timeout && h.plane.Departure() != nil:
@@ -112,6 +119,20 @@ func (h *health) fault() *layout.Fault {
 		return nil
 	}
 	return h.page.Fault()
+}
+
+// linkFailed notes the failure of a link, for the next poll.
+func (h *health) linkFailed(peer int, cause error) {
+	h.broken.CompareAndSwap(nil, new(fmt.Errorf("its link to rank %d failed: %w", peer, cause)))
+}
+
+// abortUnlessExplained first listens for a verdict. A link also breaks when its peer dies or gives up,
+// and that news takes a longer way.
+func (h *health) abortUnlessExplained(reason error) {
+	if h.plane.Verdict(h.life) == nil && h.plane.Departure() != nil {
+		reason = fmt.Errorf("%w, after %w", reason, h.plane.Departure())
+	}
+	h.abort(reason)
 }
 
 // abort fails the transport on all ranks.

@@ -6,13 +6,15 @@ import (
 
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/links"
 	"github.com/multipeer/multipeer/nvl"
 	"github.com/multipeer/multipeer/self"
 	"github.com/multipeer/multipeer/topology"
 )
 
 // A view is what a rank knows of its peers. New makes one from the plan and Exchange replaces it;
-// none changes once it is published, so accessors need no lock and outlive Close.
+// none changes once it is published, so accessors need no lock and outlive Close. What can change
+// after Exchange is kept by links.
 type view struct {
 	plan     *topology.Plan
 	nvlRanks []int
@@ -21,8 +23,8 @@ type view struct {
 	self      *self.Transport
 	nvl       *nvl.Transport
 	subs      []SubTransport
-	connected []bool // by rank
-	demotions []topology.Demotion
+	links     *links.Set
+	demotions []topology.Demotion // of mapped pairs
 	handle    layout.Handle
 }
 
@@ -56,8 +58,14 @@ func (t *MultiPeerTransport) Barriers() int { return t.config.Barriers }
 // BufferedBytes returns the largest send that completes with no receiver, on an idle channel.
 func (t *MultiPeerTransport) BufferedBytes() int { return t.job.Shape.BufferedBytes() }
 
-// Plan returns the job's plan. Of the pairs that Exchange demoted, it knows only this rank's.
-func (t *MultiPeerTransport) Plan() *topology.Plan { return t.view.Load().plan }
+// Plan returns the job's plan. Of the pairs that were demoted, it knows only this rank's.
+func (t *MultiPeerTransport) Plan() *topology.Plan {
+	v := t.view.Load()
+	if v.exchanged {
+		return v.links.Plan()
+	}
+	return v.plan
+}
 
 // Facts returns what each rank reported of itself, by rank. The caller must not change it.
 func (t *MultiPeerTransport) Facts() []topology.Facts { return t.Plan().Facts() }
@@ -84,23 +92,27 @@ func (t *MultiPeerTransport) Reason(peer int) string {
 		return fmt.Sprintf("the job has no rank %d", peer)
 	}
 	v := t.view.Load()
-	reason := v.plan.Reason(t.job.Rank, peer)
+	reason := t.Plan().Reason(t.job.Rank, peer)
 	if v.exchanged && v.nvl.Fallback(peer) != "" {
 		reason += fmt.Sprintf("; shared by %s (%s)", v.nvl.Sharing(peer), v.nvl.Fallback(peer))
 	}
 	return reason
 }
 
-// Connected reports whether Exchange has connected a peer. Kernels get a status for any other.
+// Connected reports whether a peer is connected. Kernels get a status for any other.
 func (t *MultiPeerTransport) Connected(peer int) bool {
 	v := t.view.Load()
-	return v.exchanged && t.inJob(peer) && v.connected[peer]
+	return v.exchanged && (v.nvl.LocalRank(peer) >= 0 || v.links.Network(peer) != "")
 }
 
-// Demotions lists the pairs of this rank that were planned as mapped and failed in Exchange. In each,
-// A is this rank.
+// Demotions lists the pairs of this rank for which a planned transport failed. In each, A is this
+// rank.
 func (t *MultiPeerTransport) Demotions() []topology.Demotion {
-	return slices.Clone(t.view.Load().demotions)
+	v := t.view.Load()
+	if !v.exchanged {
+		return nil
+	}
+	return slices.Concat(v.demotions, v.links.Demotions())
 }
 
 // NVLPeers returns the other ranks whose memory this one maps, in ascending order.
@@ -139,6 +151,15 @@ func (t *MultiPeerTransport) SubTransport(peer int) SubTransport {
 	if !t.Connected(peer) {
 		return nil
 	}
-	subs, kind := t.view.Load().subs, t.Type(peer)
-	return subs[slices.IndexFunc(subs, func(sub SubTransport) bool { return sub.Type() == kind })]
+	return t.view.Load().sub(t.Type(peer))
+}
+
+// sub returns the sub-transport of a type, or nil if the rank has none.
+func (v *view) sub(kind topology.Transport) SubTransport {
+	for _, sub := range v.subs {
+		if sub.Type() == kind {
+			return sub
+		}
+	}
+	return nil
 }

@@ -11,6 +11,8 @@ import (
 	"github.com/multipeer/multipeer/bootstrap"
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/control"
+	"github.com/multipeer/multipeer/internal/links"
+	"github.com/multipeer/multipeer/internal/probe"
 	"github.com/multipeer/multipeer/internal/subtransport"
 	"github.com/multipeer/multipeer/topology"
 )
@@ -33,12 +35,14 @@ type MultiPeerTransport struct {
 	turn       chan struct{}
 	connectors []subtransport.Connector // best first
 	mapper     subtransport.Mapper
+	links      *links.Set
 	tables     *device.Buffer
 	windows    map[*Window]struct{}
 	lastWindow int
 
 	closing   sync.Once
 	closeWait time.Duration // how long Close may take
+	draining  atomic.Bool   // Close has only data left to wait for
 	released  chan struct{}
 	closeErr  error // valid once released is closed
 }
@@ -49,7 +53,7 @@ func New(ctx context.Context, boot bootstrap.Bootstrap, config Config) (*MultiPe
 	if boot == nil {
 		return nil, errors.New("transport.New needs a Bootstrap: see bootstrap.FromEnv")
 	}
-	config, configErr := config.resolved()
+	config, configErr := config.resolved(boot.Size())
 	ctx, cancel := context.WithTimeout(ctx, config.Timeout)
 	defer cancel()
 
@@ -67,6 +71,7 @@ func New(ctx context.Context, boot bootstrap.Bootstrap, config Config) (*MultiPe
 		closeWait: min(maxCloseWait, config.Timeout),
 		released:  make(chan struct{}),
 	}
+	t.job.Spin, t.job.Fail, t.job.System = config.ProxySpin, t.health.linkFailed, probe.From(ctx)
 	if err := t.discover(ctx, boot, configErr); err != nil {
 		return nil, errors.Join(err, t.Close())
 	}
@@ -82,6 +87,9 @@ func (t *MultiPeerTransport) discover(ctx context.Context, boot bootstrap.Bootst
 		localRank = known
 	}
 	mine, err := t.openDevice(ctx, localRank)
+	if err == nil {
+		t.job.Addrs, err = ownAddrs(boot)
+	}
 	facts, err := control.Gather(ctx, t.job.Plane, "gather facts", mine, err)
 	if err != nil {
 		return err
@@ -90,6 +98,7 @@ func (t *MultiPeerTransport) discover(ctx context.Context, boot bootstrap.Bootst
 	if err != nil {
 		return err
 	}
+	t.job.Facts = &facts[t.job.Rank]
 	t.view.Store(&view{plan: plan, nvlRanks: plan.NVLRanks(t.job.Rank)})
 	return nil
 }

@@ -11,6 +11,8 @@ import (
 	"github.com/multipeer/multipeer/devicehandle"
 	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/links"
+	"github.com/multipeer/multipeer/internal/queue"
 	"github.com/multipeer/multipeer/internal/subtransport"
 )
 
@@ -23,12 +25,14 @@ type Window struct {
 	freed     atomic.Bool
 
 	memory subtransport.Memory
+	queued *links.Window
 	parts  *device.Buffer
 }
 
 type windowOffer struct {
 	Bytes  int             `json:"bytes"`
 	Mapped json.RawMessage `json:"mapped"`
+	Queued links.Offer     `json:"queued,omitempty"`
 }
 
 // NewWindow allocates a zeroed window. It is collective, and when it returns on one rank, that rank's
@@ -74,14 +78,14 @@ func (w *Window) connect(ctx context.Context, bytes int) error {
 		return fmt.Errorf("%w; %s", err, sameValue)
 	}
 
-	mapped := make([]json.RawMessage, len(offers))
+	mapped, queued := make([]json.RawMessage, len(offers)), make([]links.Offer, len(offers))
 	for rank, offer := range offers {
-		mapped[rank] = offer.Mapped
+		mapped[rank], queued[rank] = offer.Mapped, offer.Queued
 	}
 	parts := make([]layout.Part, len(offers))
 	parts[t.job.Rank].Mapped = w.arg.Local
 	if err = w.memory.Map(ctx, mapped, parts); err == nil {
-		err = w.parts.Write(0, layout.Bytes(parts...))
+		err = w.queued.Publish(queued, parts, w.parts)
 	}
 	return t.job.Plane.Agree(ctx, "map a window", err)
 }
@@ -96,6 +100,9 @@ func (w *Window) allocate(bytes int) (offer windowOffer, err error) {
 	}
 	w.arg.Local, w.arg.Bytes, w.arg.Parts = uint64(w.memory.Ptr()), uint64(bytes), uint64(w.parts.Ptr())
 	offer.Bytes = bytes
+	if w.queued, offer.Queued, err = t.links.Register(queue.BufferAt(t.job.Device, w.memory.Ptr(), bytes)); err != nil {
+		return offer, err
+	}
 	offer.Mapped, err = w.memory.Offer()
 	return offer, err
 }
@@ -129,7 +136,11 @@ func (w *Window) Free(ctx context.Context) error {
 		if w.freed.Load() {
 			return nil
 		}
-		serials, err := control.Gather(ctx, t.job.Plane, "Free", w.serial, t.job.Device.Sync(ctx))
+		err := t.job.Device.Sync(ctx)
+		if err == nil {
+			err = t.links.Drain(ctx) // a put that was not flushed may still be on its way
+		}
+		serials, err := control.Gather(ctx, t.job.Plane, "Free", w.serial, err)
 		if err != nil {
 			return err
 		}
@@ -148,6 +159,9 @@ func (w *Window) release(ctx context.Context) error {
 	var unmapErr error
 	if w.memory != nil {
 		unmapErr = w.memory.Unmap()
+	}
+	if w.queued != nil {
+		unmapErr = errors.Join(unmapErr, w.queued.Close())
 	}
 	if err := plane.Agree(ctx, "unmap a window", unmapErr); err != nil {
 		return err

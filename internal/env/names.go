@@ -47,4 +47,5 @@ var (
 	MNNVLClique  = declare("MNNVL_CLIQUE")  // overrides the fabric's clique id
 	NVLRanks     = declare("NVL_RANKS")     // the only ranks that this rank may map
 	Sharing      = declare("SHARING")       // the ways of sharing memory allowed
+	ProxySpin    = declare("PROXY_SPIN")    // how long a proxy keeps its core after traffic
 )

@@ -15,6 +15,7 @@ import (
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/probe"
 	"github.com/multipeer/multipeer/topology"
 )
 
@@ -30,6 +31,8 @@ type Job struct {
 	Facts *topology.Facts // the rank's own
 	Addrs []netip.Addr    // at which the other ranks reach it, best first
 	Spin  time.Duration   // of a proxy: see queue.NewPacer
+
+	System probe.System // the machine, as its facts were read
 
 	// Fail reports that the link to a peer is broken for good, which fails the transport on all ranks.
 	// It returns at once, from any goroutine. The cause need not name the ranks.
@@ -86,3 +89,14 @@ type Memory interface {
 
 	Resource
 }
+
+var peerTypes = map[topology.Transport]layout.PeerType{
+	topology.Self:  layout.TypeSelf,
+	topology.NVL:   layout.TypeNVL,
+	topology.IBGDA: layout.TypeIBGDA,
+	topology.Verbs: layout.TypeVerbs,
+	topology.TCP:   layout.TypeTCP,
+}
+
+// PeerType returns the name by which kernels know a transport.
+func PeerType(t topology.Transport) layout.PeerType { return peerTypes[t] }

@@ -1,0 +1,133 @@
+package links
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/multipeer/multipeer/internal/control"
+	"github.com/multipeer/multipeer/internal/talk"
+	"github.com/multipeer/multipeer/topology"
+)
+
+// callsAtOnce hides the round trips of a large job's talks, without flooding anyone's listener.
+const callsAtOnce = 16
+
+// A card is what a rank tells all others of its wishes.
+type card struct {
+	Door   *talk.Card `json:"door,omitempty"` // nil for a rank that can have no link
+	Peers  []int      `json:"peers"`          // all if null
+	Spares int        `json:"spares,omitempty"`
+}
+
+func (c *card) lists(peer int) bool { return c.Peers == nil || slices.Contains(c.Peers, peer) }
+
+// Exchange connects the peers that either end asks for, and makes the spares. It is collective, and
+// fails on all ranks if localErr is not nil on one. A job with no link takes one step.
+func (s *Set) Exchange(ctx context.Context, tables Tables, localErr error) (err error) {
+	s.tables = tables
+	mine := card{Peers: s.options.Peers, Spares: s.options.Spares}
+	if localErr == nil && s.Possible() {
+		mine.Door, localErr = s.openDoor()
+	}
+	if s.cards, err = control.Gather(ctx, s.Plane, "Exchange", mine, localErr); err != nil {
+		return err
+	}
+	if !slices.ContainsFunc(s.cards, func(c card) bool { return c.Door != nil }) {
+		return nil
+	}
+	// A talk ends on its caller only after both ends have published, so this step ends them all.
+	if err := s.Plane.Agree(ctx, "connect network peers", s.callAll(ctx)); err != nil {
+		return err
+	}
+	localErr = s.prepareSpares()
+	open := s.pool.opened()
+	rdma, err := control.Gather(ctx, s.Plane, "prepare spare links", open[topology.IBGDA] != nil || open[topology.Verbs] != nil, localErr)
+	s.lingers = slices.Contains(rdma, true)
+	return err
+}
+
+func (s *Set) openDoor() (_ *talk.Card, err error) {
+	s.door, err = talk.Open(s.life, talk.Config{
+		Rank: s.Rank, Size: s.Plane.Size(), Addrs: s.Addrs, Timeout: s.Timeout,
+		Serve: s.answer,
+	})
+	if err != nil {
+		return nil, err
+	}
+	return &s.door.Card, nil
+}
+
+// wanted reports whether Exchange links this rank and a peer. Both ends come to the same answer.
+func (s *Set) wanted(peer int) bool {
+	if s.nvlRank(peer) >= 0 {
+		return s.options.QueueMapped
+	}
+	return s.cards[s.Rank].lists(peer) || s.cards[peer].lists(s.Rank)
+}
+
+// callAll calls the wanted peers among the half of the job that follows this rank. The others call it.
+func (s *Set) callAll(ctx context.Context) error {
+	calls, ctx := errgroup.WithContext(ctx)
+	calls.SetLimit(callsAtOnce)
+	size := len(s.cards)
+	for ahead := 0; 2*ahead <= size; ahead++ {
+		peer := (s.Rank + ahead) % size
+		if opposite := 2*ahead == size; s.wanted(peer) && (!opposite || s.Rank < peer) {
+			calls.Go(func() error { return s.call(ctx, peer, false) })
+		}
+	}
+	return calls.Wait()
+}
+
+// prepareSpares stocks every network that could come to serve a peer that is not connected.
+func (s *Set) prepareSpares() error {
+	for kind, peers := range s.prospects() {
+		if err := s.pool.stock(kind, min(peers, s.options.Spares)); err != nil {
+			return fmt.Errorf("cannot make %d spare %s links: %w", s.options.Spares, kind, err)
+		}
+	}
+	if s.options.Spares == 0 && s.door != nil {
+		s.door.Close()
+	}
+	return s.pool.prune(s.current())
+}
+
+// prospects counts, for each network, the unconnected peers that it is the plan or a fallback for.
+func (s *Set) prospects() map[topology.Transport]int {
+	counts := map[topology.Transport]int{}
+	for peer := range s.cards {
+		if s.options.Spares == 0 || s.nvlRank(peer) >= 0 || s.wanted(peer) {
+			continue
+		}
+		for plan := s.Plan(); ; {
+			kind := plan.Pair(s.Rank, peer).Transport
+			if kind == topology.None {
+				break
+			}
+			counts[kind]++
+			plan = plan.Demote(topology.Demotion{A: s.Rank, B: peer, From: kind})
+		}
+	}
+	return counts
+}
+
+// Connect links a network peer after Exchange. The peer's host takes no part but to answer.
+func (s *Set) Connect(ctx context.Context, peer int) error {
+	s.calling.RLock()
+	defer s.calling.RUnlock()
+	if err := context.Cause(s.life); err != nil || s.nvlRank(peer) >= 0 || s.Network(peer) != "" {
+		return err
+	}
+	for _, rank := range []int{s.Rank, peer} {
+		if s.cards[rank].Spares == 0 {
+			return fmt.Errorf("cannot connect rank %d: rank %d: %w", peer, rank, errNoSpare)
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
+	defer cancel()
+	defer context.AfterFunc(s.life, cancel)()
+	return s.call(ctx, peer, true)
+}

@@ -1,0 +1,74 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/multipeer/multipeer/bootstrap"
+	"github.com/multipeer/multipeer/internal/links"
+	"github.com/multipeer/multipeer/internal/mesh"
+	"github.com/multipeer/multipeer/internal/netaddr"
+	"github.com/multipeer/multipeer/internal/subtransport"
+	"github.com/multipeer/multipeer/topology"
+)
+
+// Connect connects a network peer that Exchange left out: see [Config.Peers]. It is not collective.
+// The peer makes no call and its kernels may be running, so each end uses up one of its
+// [Config.SparePeers]. When Connect returns, kernels that either end launches may use the other, and
+// its part of every window. It does nothing for a peer that is connected.
+//
+// After an error the transport still works, unless ctx ended just as the peer began to use the link.
+func (t *MultiPeerTransport) Connect(ctx context.Context, peer int) error {
+	v, err := t.ready()
+	if err != nil {
+		return err
+	}
+	if !t.inJob(peer) {
+		return fmt.Errorf("rank %d: cannot connect rank %d: the job has ranks 0 to %d", t.job.Rank, peer, t.Size()-1)
+	}
+	if err = v.links.Connect(ctx, peer); err == nil {
+		return nil
+	}
+	if failure := t.Err(); failure != nil {
+		return failure
+	}
+	return fmt.Errorf("rank %d: %w", t.job.Rank, err)
+}
+
+// Queued returns the sub-transport through whose queues kernels reach a peer, or nil if none does. For
+// the rank itself and its mapped peers that is the second path of [Config.QueueMapped].
+func (t *MultiPeerTransport) Queued(peer int) SubTransport {
+	v := t.view.Load()
+	if !v.exchanged {
+		return nil
+	}
+	return v.sub(v.links.Network(peer))
+}
+
+// newLinks returns the rank's links. Those networks that they open in Exchange are added to v.
+func (t *MultiPeerTransport) newLinks(v *view) *links.Set {
+	return links.New(t.health.life, &t.job, v.plan, links.Options{
+		Peers: t.config.Peers, Spares: t.config.SparePeers, QueueMapped: t.config.QueueMapped,
+		Open: func(kind topology.Transport) (subtransport.Network, error) {
+			sub, network, err := t.openNetwork(kind)
+			if err == nil {
+				v.subs = append(v.subs, sub)
+			}
+			return network, err
+		},
+	})
+}
+
+func (t *MultiPeerTransport) openNetwork(kind topology.Transport) (SubTransport, subtransport.Network, error) {
+	return nil, nil, fmt.Errorf("%s: %w", kind, errors.ErrUnsupported)
+}
+
+// ownAddrs returns the addresses at which the control plane has found the rank.
+func ownAddrs(boot bootstrap.Bootstrap) ([]netip.Addr, error) {
+	if boot.Size() == 1 {
+		return []netip.Addr{netaddr.Loopback}, nil
+	}
+	return netaddr.Choose(mesh.ProvenAddrs(boot)...)
+}
