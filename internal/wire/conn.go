@@ -20,6 +20,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 )
 
@@ -126,6 +127,16 @@ func (c *Conn) SetDeadline(t time.Time) {
 func (c *Conn) LocalAddr() netip.Addr {
 	addr, _ := c.raw.LocalAddr().(*net.TCPAddr)
 	return addr.AddrPort().Addr().Unmap()
+}
+
+// Control calls f with the socket's descriptor. Receive never reads ahead, so after a last frame the socket
+// can go on to carry something else.
+func (c *Conn) Control(f func(fd uintptr)) error {
+	socket, err := c.raw.(syscall.Conn).SyscallConn()
+	if err != nil {
+		return err
+	}
+	return socket.Control(f)
 }
 
 // Close ends the connection and makes pending calls return. What was sent is still delivered.

@@ -1,0 +1,175 @@
+package flow
+
+import (
+	"cmp"
+	"fmt"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	bufferBytes = 2 * maxFrame
+	// A flow takes no more bodies once it has this many bytes yet to send. That is enough to keep its
+	// thread busy between two looks of the owner, and little for a slow flow to sit on.
+	maxBacklog = 512 << 10
+)
+
+// A Conn is an ordered stream of messages in each direction.
+type Conn struct {
+	Sockets
+	engine  *Engine
+	inline  int
+	flows   []*flow
+	turn    int // the flow that wins the next tie
+	failure atomic.Pointer[error]
+
+	out      []byte // frames that the socket has not taken
+	sendErr  error  // counts only once the other end's last words have been read
+	in       []byte
+	from, to int  // of the frames in it that Next has not returned
+	readable bool // the socket may hold more
+	ending   bool // after which it ends, with no further event
+	silent   int  // ticks
+}
+
+// Send queues a message with a head of 1 to [MaxHead] bytes, or returns false if there is no room for it
+// now. The head may be reused at once, and the body when the ticket is done. [Conn.Flush] must follow.
+func (c *Conn) Send(head, body []byte) (sent Ticket, ok bool) {
+	if len(c.out) > bufferBytes-maxFrame {
+		return sent, false
+	}
+	m := Message{Head: head, Body: body}
+	if len(body) > c.inline {
+		f := c.freest()
+		if f == nil {
+			return sent, false
+		}
+		sent = f.out.post(body)
+		f.pump.bell.ring()
+		m.Body, m.Parcel = nil, Parcel{Size: len(body), flow: f.index}
+	}
+	c.out = m.appendTo(c.out)
+	return sent, true
+}
+
+// freest returns the flow with the least backlog, or nil if none has room.
+func (c *Conn) freest() (best *flow) {
+	least := uint64(maxBacklog)
+	for i := range c.flows {
+		f := c.flows[(c.turn+i)%len(c.flows)]
+		if backlog := f.out.backlog(); backlog < least && !f.out.full() {
+			best, least = f, backlog
+		}
+	}
+	if best != nil {
+		c.turn = best.index + 1
+	}
+	return best
+}
+
+// Flush offers the queued announcements to the socket, in one system call. What that does not take stays
+// for the next Flush.
+func (c *Conn) Flush() {
+	if len(c.out) == 0 || c.sendErr != nil {
+		return
+	}
+	var n int
+	if n, c.sendErr = send(c.Control, c.out); c.sendErr != nil {
+		c.readable, c.ending = true, true
+	}
+	c.out = c.out[:copy(c.out, c.out[n:])]
+}
+
+// Next fills in the next message, if one had arrived by the last [Engine.Poll].
+func (c *Conn) Next(m *Message) bool {
+	for {
+		n, err := m.parse(c.in[c.from:c.to], len(c.flows))
+		if err != nil {
+			c.fail(err)
+			return false
+		}
+		if c.from += n; n > 0 && len(m.Head) > 0 {
+			return true
+		}
+		if n == 0 && !c.fill() {
+			return false
+		}
+	}
+}
+
+func (c *Conn) fill() bool {
+	if !c.readable {
+		return false
+	}
+	c.from, c.to = 0, copy(c.in, c.in[c.from:c.to])
+	n, err := receive(c.Control, c.in[c.to:])
+	if n == 0 {
+		err = cmp.Or(c.sendErr, err)
+	}
+	if err != nil {
+		c.fail(fmt.Errorf("control connection: %w", err))
+	}
+	// A short read has emptied the socket, and whatever comes next is a new event.
+	c.to += n
+	c.readable = err == nil && (c.ending || c.to == len(c.in))
+	if n > 0 {
+		c.silent = 0
+	}
+	return n > 0
+}
+
+// Receive has a parcel land at the start of dst, or returns false if there is no room for the order now.
+// Parcels must be received in the order of their messages. They may land in any order.
+func (c *Conn) Receive(p Parcel, dst []byte) (landed Ticket, ok bool) {
+	f := c.flows[p.flow]
+	if f.in.full() {
+		return landed, false
+	}
+	landed = f.in.post(dst[:p.Size])
+	f.pump.bell.ring()
+	return landed, true
+}
+
+// tick sends a heartbeat, and looks for connections that have fallen silent.
+func (c *Conn) tick() {
+	if len(c.out) == 0 {
+		c.out = new(Message).appendTo(c.out)
+		c.Flush()
+	}
+	if c.silent++; c.readable {
+		c.silent = 0 // it is the owner who is not listening
+	}
+	if c.silent > ticks {
+		c.fail(fmt.Errorf("control connection: silent for %v", c.engine.timeout))
+	}
+	// A parcel is sent as soon as it is announced. A sender, though, may be kept waiting with good reason.
+	for _, f := range c.flows {
+		if moved := f.in.moved.Load(); moved != f.lastMoved || !f.in.busy() {
+			f.lastMoved, f.stalled = moved, 0
+		} else if f.stalled++; f.stalled > ticks {
+			c.fail(fmt.Errorf("data connection %d: stalled for %v", f.index, c.engine.timeout))
+		}
+	}
+}
+
+func (c *Conn) fail(err error) { c.failure.CompareAndSwap(nil, &err) }
+
+// Err returns why the Conn is broken, or nil. Tickets of a broken Conn may never be done.
+func (c *Conn) Err() error {
+	if err := c.failure.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// Close drops what is not yet sent, and returns when no thread touches any body. It is the last call.
+func (c *Conn) Close() {
+	for _, f := range c.flows {
+		f.pump.remove(f)
+	}
+	delete(c.engine.conns, int32(c.Control))
+	// Closing would not do it while a child that is being started shares the descriptor.
+	_ = unix.EpollCtl(c.engine.epoll, unix.EPOLL_CTL_DEL, c.Control, nil)
+	c.Sockets.Close()
+}

@@ -1,0 +1,120 @@
+package flow
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/multipeer/multipeer/internal/blame"
+	"github.com/multipeer/multipeer/internal/netaddr"
+	"github.com/multipeer/multipeer/internal/wire"
+)
+
+// ErrDuplicate is the answer of a listener that has, or is making, the Conn that a caller asks for.
+var ErrDuplicate = errors.New("the other end is connecting already")
+
+// An Address leads to a [Listener]. Whoever knows it may connect.
+type Address struct {
+	Endpoint netaddr.Endpoint
+	Secret   [16]byte
+}
+
+// A caller first makes candidates for its flows, and then the control connection, which picks from them.
+const maxCandidates = 2 * MaxFlows
+
+type hello struct {
+	Version   int
+	Call      uint64 // joins the connections of one Dial
+	Candidate int    // the connection's number, or -1 for the control connection, which has the rest
+
+	Label uint64
+	Picks []int
+}
+
+type welcome struct {
+	CPU       int // that receives this connection
+	Duplicate bool
+	Refusal   string
+}
+
+// Dial makes the sockets of a Conn with 1 to [MaxFlows] flows. The label tells the listener what it is for.
+func Dial(ctx context.Context, to Address, label uint64, flows int) (Sockets, error) {
+	// A NIC picks the receiving CPU by a hash of the ports, so spare candidates give a choice. Loopback
+	// receives on whichever CPU sends.
+	count := 2 * flows
+	if len(to.Endpoint.Addrs) > 0 && to.Endpoint.Addrs[0].IsLoopback() {
+		count = flows
+	}
+	call := rand.Uint64()
+	candidates, cpus := make([]*wire.Conn, count), make([][2]int, count)
+	defer closeAll(candidates)
+	group, groupCtx := errgroup.WithContext(ctx)
+	for i := range candidates {
+		group.Go(func() (err error) {
+			if candidates[i], cpus[i][0], err = greet(groupCtx, to, hello{Call: call, Candidate: i}); err == nil {
+				cpus[i][1] = receiveCPU(candidates[i])
+			}
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return Sockets{}, err
+	}
+
+	picks := spread(cpus, flows)
+	control, _, err := greet(ctx, to, hello{Call: call, Candidate: -1, Label: label, Picks: picks})
+	if err != nil {
+		return Sockets{}, err
+	}
+	defer control.Close()
+	var picked []*wire.Conn
+	for _, i := range picks {
+		picked = append(picked, candidates[i])
+	}
+	return detach(control, picked)
+}
+
+// greet makes one connection, and returns the CPU that receives it at the listener.
+func greet(ctx context.Context, to Address, h hello) (*wire.Conn, int, error) {
+	h.Version = version
+	var w welcome
+	c, err := wire.Dial(ctx, to.Endpoint.Strings(), to.Secret[:], h, &w)
+	switch {
+	case err != nil:
+		return nil, 0, err
+	case w.Duplicate:
+		err = ErrDuplicate
+	case w.Refusal != "":
+		err = errors.New(blame.Text(w.Refusal))
+	default:
+		return c, w.CPU, nil
+	}
+	c.Close()
+	return nil, 0, err
+}
+
+// spread picks n candidates, given the CPUs that receive each at the two ends. Each pick is the one that
+// shares the fewest CPUs with those before it.
+func spread(cpus [][2]int, n int) (picks []int) {
+	for range n {
+		best, least := 0, 2*n
+		for i, candidate := range cpus {
+			shared := 0
+			for _, pick := range picks {
+				for end, cpu := range candidate {
+					if cpu == cpus[pick][end] {
+						shared++
+					}
+				}
+			}
+			if shared < least && !slices.Contains(picks, i) {
+				best, least = i, shared
+			}
+		}
+		picks = append(picks, best)
+	}
+	return picks
+}

@@ -1,0 +1,35 @@
+// Package flow carries messages between two processes over several TCP connections at once.
+//
+// A [Conn] is one control connection and some data flows. Every message is announced on the control
+// connection, in order. A short body travels with its announcement. A long one goes to the flow with the
+// least backlog, so a slow flow gets less, and the receiver says where it is to land. Flows carry bare
+// bytes: all that is parsed is on the control connection.
+//
+// One goroutine owns an [Engine] and its Conns, and polls them. None of its calls blocks, apart from
+// [Engine.Wait], and none allocates once a Conn is open. The engine's threads only copy between sockets
+// and memory. [Dial] and [Listen] belong to no engine, and may run anywhere.
+//
+// Both ends prove a secret when they connect. What they send afterwards is neither encrypted nor signed.
+package flow
+
+import "sync/atomic"
+
+// version numbers the handshake and the frames.
+const version = 1
+
+// Limits of a [Conn].
+const (
+	MaxFlows  = 16
+	MaxHead   = 255      // bytes of a message's head
+	MaxInline = 64 << 10 // bytes of a body that travels with its announcement
+	MaxBody   = 1 << 30
+)
+
+// A Ticket stands for work that is done when a counter has reached a value. The zero Ticket is done.
+type Ticket struct {
+	Counter *atomic.Uint64
+	Value   uint64
+}
+
+// Done reports whether the work is done. If so, its writes to memory are visible to the caller.
+func (t Ticket) Done() bool { return t.Counter == nil || t.Counter.Load() >= t.Value }

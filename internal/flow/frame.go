@@ -1,0 +1,70 @@
+package flow
+
+import (
+	"encoding/binary"
+	"fmt"
+)
+
+// A frame on the control connection is a prefix, the head, and the body if that is inline. The prefix is
+//
+//	bytes 0-3  the body's length, little-endian
+//	byte  4    the head's length; 0 in a heartbeat
+//	byte  5    0 for an inline body, else its flow's index plus 1
+//	bytes 6-7  0
+const (
+	prefixBytes = 8
+	maxFrame    = prefixBytes + MaxHead + MaxInline
+)
+
+// A Message is what one [Conn.Send] sent. Its slices are valid until the next call of [Conn.Next].
+type Message struct {
+	Head []byte
+	Body []byte // if it came with the head
+	// Parcel stands for the body otherwise.
+	Parcel Parcel
+}
+
+// Size returns the length of the body, wherever that is.
+func (m *Message) Size() int { return len(m.Body) + m.Parcel.Size }
+
+// A Parcel is a body that is on its way over a flow. The zero Parcel is none.
+type Parcel struct {
+	Size int
+	flow int
+}
+
+func (m *Message) appendTo(frames []byte) []byte {
+	var route byte
+	if m.Parcel.Size > 0 {
+		route = byte(m.Parcel.flow + 1)
+	}
+	frames = binary.LittleEndian.AppendUint32(frames, uint32(m.Size()))
+	frames = append(frames, byte(len(m.Head)), route, 0, 0)
+	return append(append(frames, m.Head...), m.Body...)
+}
+
+// parse reads the first of frames from a Conn with that many flows. It returns the frame's length, or 0
+// if it is not all there.
+func (m *Message) parse(frames []byte, flows int) (int, error) {
+	if len(frames) < prefixBytes {
+		return 0, nil
+	}
+	size, body, route := binary.LittleEndian.Uint32(frames), prefixBytes+int(frames[4]), int(frames[5])
+	switch {
+	case frames[6]|frames[7] != 0, body == prefixBytes && size != 0:
+		return 0, fmt.Errorf("a frame starts with the nonsense %x", frames[:prefixBytes])
+	case route > flows:
+		return 0, fmt.Errorf("a frame names data connection %d of %d", route-1, flows)
+	case route == 0 && size > MaxInline, route > 0 && (size == 0 || size > MaxBody):
+		return 0, fmt.Errorf("a frame announces a body of %d bytes", size)
+	}
+	end, parcel := body+int(size), Parcel{}
+	if route > 0 {
+		end, parcel = body, Parcel{Size: int(size), flow: route - 1}
+	}
+	if len(frames) < end {
+		return 0, nil
+	}
+	*m = Message{Head: frames[prefixBytes:body], Body: frames[body:end], Parcel: parcel}
+	return end, nil
+}

@@ -1,0 +1,145 @@
+package flow
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/multipeer/multipeer/internal/netaddr"
+	"github.com/multipeer/multipeer/internal/wire"
+)
+
+// sweepPeriod bounds how long the candidates of a caller that gave up stay open: two periods at most.
+const sweepPeriod = 5 * time.Minute
+
+// Admit decides on a call. It refuses with an error, which the caller gets, or returns a function that is
+// then given the sockets, or the reason why there are none. Neither should block.
+type Admit func(label uint64) (take func(Sockets, error), err error)
+
+// A Listener accepts the calls of those who know its address. Strangers delay nobody.
+type Listener struct {
+	address Address
+	socket  *net.TCPListener
+	gate    *wire.Gate
+	admit   Admit
+	calls   map[uint64]*call
+
+	stop    context.CancelFunc
+	serving sync.WaitGroup
+}
+
+// A call is a Dial that has not made its control connection yet.
+type call struct {
+	candidates [maxCandidates]*wire.Conn
+	stale      bool
+}
+
+// Listen opens a listener that answers at addrs.
+func Listen(addrs []netip.Addr, admit Admit) (*Listener, error) {
+	ctx, stop := context.WithCancel(context.Background())
+	socket, endpoint, err := netaddr.Listen(ctx, addrs)
+	if err != nil {
+		stop()
+		return nil, err
+	}
+	l := &Listener{address: Address{endpoint, wire.NewSecret()}, socket: socket, admit: admit, calls: map[uint64]*call{}, stop: stop}
+	l.gate = wire.OpenGate(socket, l.address.Secret[:])
+	l.serving.Go(func() { l.serve(ctx) })
+	return l, nil
+}
+
+// Address returns what a caller needs.
+func (l *Listener) Address() Address { return l.address }
+
+// Close returns after the last call of Admit. Sockets that were taken stay open.
+func (l *Listener) Close() {
+	l.stop()
+	l.serving.Wait()
+	l.gate.Close()
+	_ = l.socket.Close()
+	for id := range l.calls {
+		l.forget(id)
+	}
+}
+
+func (l *Listener) serve(ctx context.Context) {
+	sweep := time.NewTicker(sweepPeriod)
+	defer sweep.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case arrival := <-l.gate.Arrivals():
+			if err := l.answer(arrival); err != nil {
+				_ = arrival.Conn.SendJSON(welcome{Duplicate: errors.Is(err, ErrDuplicate), Refusal: err.Error()})
+				arrival.Conn.Close()
+			}
+		case <-sweep.C:
+			for id, c := range l.calls {
+				if c.stale {
+					l.forget(id)
+				}
+				c.stale = true
+			}
+		}
+	}
+}
+
+func (l *Listener) forget(id uint64) {
+	closeAll(l.calls[id].candidates[:])
+	delete(l.calls, id)
+}
+
+// answer takes over a connection, unless it returns an error.
+func (l *Listener) answer(arrival wire.Arrival) error {
+	var h hello
+	if err := json.Unmarshal(arrival.Hello, &h); err != nil {
+		return err
+	}
+	if h.Version != version {
+		return fmt.Errorf("the listener speaks version %d of the TCP protocol and the caller %d; use one build of multipeer", version, h.Version)
+	}
+	if l.calls[h.Call] == nil {
+		l.calls[h.Call] = new(call)
+	}
+	c := l.calls[h.Call]
+	if h.Candidate < 0 {
+		defer l.forget(h.Call)
+		return l.finish(c, arrival.Conn, h)
+	}
+	if h.Candidate >= maxCandidates || c.candidates[h.Candidate] != nil {
+		return fmt.Errorf("the caller's data connection %d is out of range, or came twice", h.Candidate)
+	}
+	if err := arrival.Conn.SendJSON(welcome{CPU: receiveCPU(arrival.Conn)}); err != nil {
+		return err
+	}
+	c.candidates[h.Candidate] = arrival.Conn
+	return nil
+}
+
+func (l *Listener) finish(c *call, control *wire.Conn, h hello) error {
+	if len(h.Picks) < 1 || len(h.Picks) > MaxFlows {
+		return fmt.Errorf("the caller wants %d data connections: use 1 to %d", len(h.Picks), MaxFlows)
+	}
+	var flows []*wire.Conn
+	unpicked := c.candidates
+	for _, i := range h.Picks {
+		if i < 0 || i >= maxCandidates || unpicked[i] == nil {
+			return fmt.Errorf("the caller picks data connection %d twice, or has not made it", i)
+		}
+		flows, unpicked[i] = append(flows, unpicked[i]), nil
+	}
+	take, err := l.admit(h.Label)
+	if err != nil {
+		return err
+	}
+	defer control.Close()
+	_ = control.SendJSON(welcome{}) // a connection that is broken already shows that to its taker
+	take(detach(control, flows))
+	return nil
+}

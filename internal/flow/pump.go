@@ -1,0 +1,153 @@
+package flow
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/cpu"
+	"golang.org/x/sys/unix"
+)
+
+// depth is how many bodies a flow holds in each direction.
+const depth = 256
+
+// A flow is one data connection.
+type flow struct {
+	conn    *Conn
+	index   int
+	fd      int
+	pump    *pump
+	out, in belt
+
+	// The owner's notes for its watchdog.
+	lastMoved uint64
+	stalled   int // ticks
+}
+
+// A belt passes the bodies of one direction from the engine's owner to a pump.
+type belt struct {
+	bodies      [depth][]byte
+	posted      atomic.Uint64 // bodies
+	postedBytes uint64
+	_           cpu.CacheLinePad
+
+	done  atomic.Uint64 // bodies
+	moved atomic.Uint64 // bytes
+	_     cpu.CacheLinePad
+}
+
+func (b *belt) busy() bool      { return b.posted.Load() != b.done.Load() }
+func (b *belt) full() bool      { return b.posted.Load()-b.done.Load() == depth }
+func (b *belt) backlog() uint64 { return b.postedBytes - b.moved.Load() }
+
+func (b *belt) post(body []byte) Ticket {
+	b.bodies[b.posted.Load()%depth] = body
+	b.postedBytes += uint64(len(body))
+	return Ticket{&b.done, b.posted.Add(1)}
+}
+
+// move makes one system call for the oldest body, and reports whether any bytes moved.
+func (b *belt) move(fd int, call func(int, []byte) (int, error)) (bool, error) {
+	if !b.busy() {
+		return false, nil
+	}
+	rest := &b.bodies[b.done.Load()%depth]
+	n, err := call(fd, *rest)
+	if n == 0 {
+		return false, err
+	}
+	b.moved.Add(uint64(n))
+	if *rest = (*rest)[n:]; len(*rest) == 0 {
+		*rest = nil
+		b.done.Add(1)
+	}
+	return true, nil
+}
+
+// A pump moves the bytes of some flows, on a thread of its own or on the engine's owner.
+type pump struct {
+	bell    bell
+	stopped atomic.Bool
+	watched []unix.PollFd
+
+	mu    sync.Mutex // held while the pump touches a flow or its memory
+	flows []*flow
+}
+
+func (p *pump) add(f *flow) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.flows = append(p.flows, f)
+}
+
+func (p *pump) remove(f *flow) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.flows = slices.DeleteFunc(p.flows, func(other *flow) bool { return other == f })
+	p.bell.ring() // a sleep on the socket would keep it open
+}
+
+// turn gives each flow one system call in each direction, and reports whether anything came of it.
+func (p *pump) turn() (worked bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, f := range p.flows {
+		if f.conn.Err() != nil {
+			continue
+		}
+		sent, err := f.out.move(f.fd, send)
+		var received bool
+		if err == nil {
+			received, err = f.in.move(f.fd, receive)
+		}
+		if err != nil {
+			f.conn.fail(fmt.Errorf("data connection %d: %w", f.index, err))
+		}
+		worked = worked || sent || received || err != nil
+	}
+	return worked
+}
+
+// sleep waits for the bell, for a flow that can go on, or for the descriptor also, unless that is -1.
+func (p *pump) sleep(also int, limit time.Duration) {
+	p.watched = append(p.watched[:0], unix.PollFd{}, unix.PollFd{Fd: int32(also), Events: unix.POLLIN})
+	p.mu.Lock()
+	for _, f := range p.flows {
+		var events int16
+		if f.out.busy() {
+			events |= unix.POLLOUT
+		}
+		if f.in.busy() {
+			events |= unix.POLLIN
+		}
+		if events != 0 && f.conn.Err() == nil {
+			p.watched = append(p.watched, unix.PollFd{Fd: int32(f.fd), Events: events})
+		}
+	}
+	p.mu.Unlock()
+	p.bell.sleep(p.watched, limit)
+}
+
+// run is the body of a thread. It tells owner of its progress, and sleeps after spin without any.
+func (p *pump) run(owner *bell, spin time.Duration) {
+	var lastWork time.Time
+	for !p.stopped.Load() {
+		switch {
+		case p.turn():
+			owner.ring()
+			lastWork = time.Now()
+		case time.Since(lastWork) < spin:
+			_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+		default:
+			p.sleep(-1, -1)
+		}
+	}
+}
+
+// DefaultThreads returns how many threads suit an engine whose Conns have that many flows. It leaves
+// half the cores to others, and one to the owner.
+func DefaultThreads(flows int) int { return max(0, min(flows, runtime.GOMAXPROCS(0)/2-1)) }

@@ -1,0 +1,69 @@
+package flow
+
+import (
+	"cmp"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/multipeer/multipeer/internal/wire"
+)
+
+// maxUnsent keeps a slow flow from hiding its backlog in the kernel. It does not limit what is in flight.
+const maxUnsent = 256 << 10
+
+// Sockets are the descriptors of one end of a [Conn].
+type Sockets struct {
+	Control int
+	Flows   []int
+}
+
+// Close closes sockets that were not given to an engine.
+func (s Sockets) Close() {
+	_ = unix.Close(s.Control)
+	for _, fd := range s.Flows {
+		_ = unix.Close(fd)
+	}
+}
+
+// detach returns descriptors of the connections that the runtime's poller does not watch, for it would
+// wake a thread for every packet. The caller still closes the connections.
+func detach(control *wire.Conn, flows []*wire.Conn) (s Sockets, err error) {
+	if s.Control, err = duplicate(control); err != nil {
+		return s, err
+	}
+	for _, c := range flows {
+		fd, err := duplicate(c)
+		if err != nil {
+			s.Close()
+			return Sockets{}, err
+		}
+		_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, maxUnsent) // some sandboxes lack it
+		s.Flows = append(s.Flows, fd)
+	}
+	return s, nil
+}
+
+func duplicate(c *wire.Conn) (copied int, err error) {
+	closed := c.Control(func(fd uintptr) { copied, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
+	return copied, cmp.Or(closed, os.NewSyscallError("fcntl", err))
+}
+
+// receiveCPU returns the CPU on which the kernel takes in a connection's packets, or -1.
+func receiveCPU(c *wire.Conn) int {
+	cpu := -1
+	_ = c.Control(func(fd uintptr) {
+		if n, err := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_INCOMING_CPU); err == nil {
+			cpu = n
+		}
+	})
+	return cpu
+}
+
+func closeAll(conns []*wire.Conn) {
+	for _, c := range conns {
+		if c != nil {
+			c.Close()
+		}
+	}
+}

@@ -1,0 +1,95 @@
+package flow
+
+import (
+	"errors"
+	"os"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+var errHungUp = errors.New("the other end closed it")
+
+// send and receive move what a socket can take or give at once, which may be nothing. As they never
+// block, they spare the scheduler's bookkeeping.
+
+func send(fd int, p []byte) (int, error) {
+	n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)),
+		unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
+	return outcome(n, errno)
+}
+
+func receive(fd int, p []byte) (int, error) {
+	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)),
+		unix.MSG_DONTWAIT, 0, 0)
+	if n == 0 && errno == 0 {
+		return 0, errHungUp
+	}
+	return outcome(n, errno)
+}
+
+func outcome(n uintptr, errno unix.Errno) (int, error) {
+	switch errno {
+	case 0:
+		return int(n), nil
+	case unix.EAGAIN, unix.EINTR:
+		return 0, nil
+	}
+	return 0, errno
+}
+
+// ready returns the events of an epoll instance, in the space of events.
+func ready(epoll int, events []unix.EpollEvent) []unix.EpollEvent {
+	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(epoll), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), 0, 0, 0)
+	if errno != 0 {
+		return nil // interrupted
+	}
+	return events[:n]
+}
+
+// The states of a bell.
+const (
+	awake = iota
+	asleep
+	rung
+)
+
+// A bell wakes one goroutine that sleeps on descriptors. While that is awake, ringing costs no system call.
+type bell struct {
+	state atomic.Uint32
+	event int
+}
+
+func (b *bell) open() (err error) {
+	b.event, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	return os.NewSyscallError("eventfd", err)
+}
+
+func (b *bell) close() { _ = unix.Close(b.event) }
+
+func (b *bell) ring() {
+	if b.state.Swap(rung) == asleep {
+		_, _ = unix.Write(b.event, []byte{0: 1, 7: 0}) // the count cannot overflow
+	}
+}
+
+// sleep returns when one of fds is ready, the limit has passed, or the bell has rung since sleep last
+// returned. It uses fds[0] for itself. A negative limit is none.
+func (b *bell) sleep(fds []unix.PollFd, limit time.Duration) {
+	defer b.state.Swap(awake) // a swap, so that it orders what the last ringer did before the caller's next look
+	if !b.state.CompareAndSwap(awake, asleep) {
+		return
+	}
+	var timeout *unix.Timespec
+	if span := unix.NsecToTimespec(int64(limit)); limit >= 0 {
+		timeout = &span
+	}
+	fds[0] = unix.PollFd{Fd: int32(b.event), Events: unix.POLLIN}
+	_, _ = unix.Ppoll(fds, timeout, nil) // a signal only ends the sleep early
+	if fds[0].Revents != 0 {
+		var count [8]byte
+		_, _ = unix.Read(b.event, count[:])
+	}
+}
