@@ -54,6 +54,8 @@ type Facts struct {
 	// NoRDMA may say why a rank that has NICs offers none.
 	RDMA   Transport `json:"rdma,omitempty"`
 	NoRDMA string    `json:"no_rdma,omitempty"`
+	// NoIBGDA may say why a rank has only [Verbs].
+	NoIBGDA string `json:"no_ibgda,omitempty"`
 	// NICs are the ports that the rank may use: its own first, then the others from near to far. A rank
 	// with RDMA that lists none is taken to reach every NIC.
 	NICs []Port `json:"nics,omitempty"`
@@ -86,6 +88,9 @@ type Port struct {
 
 // String returns the NIC's name, followed by the port if that is not the first.
 func (p Port) String() string { return portName(p.Name, p.Port) }
+
+// Reaches reports whether two ports can talk to each other, as far as the facts tell.
+func (p Port) Reaches(other Port) bool { return reach(&p, &other) }
 
 func portName(nic string, port int) string {
 	if port > 1 {

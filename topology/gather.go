@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/driver"
 	"github.com/multipeer/multipeer/internal/nvml"
 	"github.com/multipeer/multipeer/internal/probe"
 	"github.com/multipeer/multipeer/internal/sysfs"
@@ -44,7 +45,8 @@ func Gather(ctx context.Context, dev *device.Device, settings Settings) (Facts, 
 	if err != nil {
 		return Facts{}, err
 	}
-	return interruptibly(ctx, func() (Facts, error) { return newSurvey(sys).gpuFacts(f, visible) })
+	ordered := driver.Unwrap(dev).OrdersWrites()
+	return interruptibly(ctx, func() (Facts, error) { return newSurvey(sys).gpuFacts(f, visible, ordered) })
 }
 
 // scopes lists the channels that can carry memory to another process: Unix sockets within a network
@@ -89,10 +91,10 @@ func visiblePeers(dev *device.Device) ([]peer, error) {
 func (s *survey) hostFacts(f Facts) (Facts, error) {
 	s.findNICs()
 	s.machine.GPUs = []GPU{{Place: Place{NUMA: -1}}} // the CPU takes the place of GPU 0
-	return f, s.addNICs(&f, 0)
+	return f, s.addNICs(&f, 0, true)
 }
 
-func (s *survey) gpuFacts(f Facts, peers []peer) (Facts, error) {
+func (s *survey) gpuFacts(f Facts, peers []peer, ordered bool) (Facts, error) {
 	s.findDevices(f.BusID)
 	own := s.gpuAt(f.BusID)
 	if own < 0 {
@@ -107,7 +109,7 @@ func (s *survey) gpuFacts(f Facts, peers []peer) (Facts, error) {
 		f.TryHidden = !complete
 		s.addPeers(&f, own, append(peers, hidden...))
 	}
-	return f, s.addNICs(&f, own)
+	return f, s.addNICs(&f, own, ordered)
 }
 
 func (s *survey) gpuAt(busID string) int {
@@ -175,7 +177,7 @@ func (s *survey) pathsFrom(gpu GPU) func(busID string) Path {
 }
 
 // addNICs lists the ports that a GPU may use, and finds the best RDMA transport among them.
-func (s *survey) addNICs(f *Facts, gpu int) error {
+func (s *survey) addNICs(f *Facts, gpu int, ordered bool) error {
 	m := s.machine
 	m.setNICPaths()
 	mapped, err := m.chooseNICs(f.Settings)
@@ -198,17 +200,36 @@ func (s *survey) addNICs(f *Facts, gpu int) error {
 		nics = append(nics, slices.DeleteFunc(m.rankedNICs(gpu), func(n int) bool { return n == own })...)
 	}
 	f.RDMA = Verbs
-	// The NIC's driver counts, not its name, which udev may have changed.
-	isMLX5 := func(n int) bool { return m.NICs[n].Driver == "mlx5_core" }
-	if !f.onHostDevice() && isMLX5(own) && s.sys.Files.GPUDirect() != "" && s.sys.HasLibrary(probe.LibMLX5) {
+	if f.NoIBGDA = s.ibgdaObstacle(f, m.NICs[own], ordered); f.NoIBGDA == "" {
 		f.RDMA = IBGDA
 	}
 	for _, n := range nics {
 		nic := m.NICs[n]
 		f.NICs = append(f.NICs, Port{
 			Name: nic.Name, Port: nic.Port, GIDIndex: nic.GIDIndex, Link: nic.Link, Subnet: nic.Subnet, Routed: nic.Routed,
-			Path: m.NICPaths[gpu][n], VerbsOnly: f.RDMA == IBGDA && !isMLX5(n),
+			Path: m.NICPaths[gpu][n], VerbsOnly: f.RDMA == IBGDA && !isMLX5(nic),
 		})
 	}
 	return nil
 }
+
+// ibgdaObstacle says why the rank's kernels cannot drive its NIC themselves, or returns "". Ordered is
+// whether they see a NIC's writes in order.
+func (s *survey) ibgdaObstacle(f *Facts, nic NIC, ordered bool) string {
+	switch {
+	case !isMLX5(nic):
+		return nic.Name + " is no mlx5 NIC"
+	case !s.sys.HasLibrary(probe.LibMLX5):
+		return probe.LibMLX5 + " is missing"
+	case f.onHostDevice() && f.Transport != IBGDA:
+		return "the host device has it only on request"
+	case !f.onHostDevice() && s.sys.Files.GPUDirect() == "":
+		return "neither nvidia_peermem nor dma-buf is there"
+	case !ordered:
+		return "its GPU does not keep a NIC's writes in order"
+	}
+	return ""
+}
+
+// isMLX5 looks at a NIC's driver, not at its name, which udev may have changed.
+func isMLX5(nic NIC) bool { return nic.Driver == "mlx5_core" }

@@ -63,7 +63,7 @@ func (e *ends) haveRDMA(t Transport) bool {
 	}
 	for _, me := range [...]end{e.lo, e.hi} {
 		if t == IBGDA && me.RDMA != IBGDA {
-			e.note(func() string { return fmt.Sprintf("rank %d has no IBGDA", me.rank) })
+			e.note(func() string { return fmt.Sprintf("rank %d has no IBGDA%s", me.rank, aside(me.NoIBGDA)) })
 			return false
 		}
 	}

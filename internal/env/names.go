@@ -49,3 +49,17 @@ var (
 	Sharing      = declare("SHARING")       // the ways of sharing memory allowed
 	ProxySpin    = declare("PROXY_SPIN")    // how long a proxy keeps its core after traffic
 )
+
+// RDMA.
+var (
+	IBRails      = declare("IB_RAILS")       // pairs of NICs to each peer
+	IBQueuePairs = declare("IB_QUEUE_PAIRS") // queue pairs on each rail
+	IBQueueDepth = declare("IB_QUEUE_DEPTH") // requests in each
+	IBDoorbell   = declare("IB_DOORBELL")    // auto, gpu or cpu
+	IBPKey       = declare("IB_PKEY")        // the InfiniBand partition
+	IBSL         = declare("IB_SL")          // the service level
+	IBTC         = declare("IB_TC")          // the traffic class
+	IBGIDIndex   = declare("IB_GID_INDEX")   // replaces the choice of a port's address
+	IBTimeout    = declare("IB_TIMEOUT")     // the exponent of a NIC's wait for an answer
+	IBRetries    = declare("IB_RETRIES")     // how often it then tries again
+)

@@ -65,8 +65,7 @@ type portAttr struct {
 	State      int32
 	_          int32
 	MTU        MTU
-	GIDs       int32
-	_          uint32
+	_          [2]uint32
 	MaxMessage uint32
 	_          [2]uint32
 	_          uint16
@@ -185,12 +184,11 @@ const (
 // Flags adjust a request.
 type Flags uint32
 
-// A request with Fence starts only when all earlier reads and atomics are complete. One with Inline
-// needs no key for its source, which is copied when it is posted.
+// A request with Fence starts only when all earlier reads and atomics are complete.
 const (
-	Fence     Flags = 1
-	Signalled Flags = 2
-	Inline    Flags = 8
+	Fence      Flags = 1
+	Signalled  Flags = 2
+	sendInline Flags = 8
 )
 
 // A Status is the outcome of a request.
@@ -211,9 +209,6 @@ const (
 
 // An MTU is the code of a packet's greatest payload: from 1 for 256 bytes to 5 for 4,096.
 type MTU int32
-
-// Bytes returns the payload's size.
-func (m MTU) Bytes() int { return 128 << m }
 
 const (
 	accessLocalWrite   = 1

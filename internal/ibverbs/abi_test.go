@@ -23,7 +23,7 @@ func TestABI(t *testing.T) {
 		abitest.Struct[cQP]("ibv_qp", "Number", "qp_num"),
 		abitest.Struct[deviceAttr]("ibv_device_attr", "MaxRequests", "max_qp_wr", "MaxReadsServed", "max_qp_rd_atom",
 			"MaxReadsStarted", "max_qp_init_rd_atom", "Atomics", "atomic_cap"),
-		abitest.Struct[portAttr]("ibv_port_attr", "State", "state", "MTU", "active_mtu", "GIDs", "gid_tbl_len",
+		abitest.Struct[portAttr]("ibv_port_attr", "State", "state", "MTU", "active_mtu",
 			"MaxMessage", "max_msg_sz", "LID", "lid", "LinkLayer", "link_layer", "Flags", "flags"),
 		abitest.Struct[capacity]("ibv_qp_cap", "Requests", "max_send_wr", "Segments", "max_send_sge", "InlineLength", "max_inline_data"),
 		abitest.Struct[qpInitAttr]("ibv_qp_init_attr", "SendCQ", "send_cq", "RecvCQ", "recv_cq", "Capacity", "cap",
@@ -45,7 +45,7 @@ func TestABI(t *testing.T) {
 	}
 	for name, value := range map[string]any{
 		"WR_RDMA_WRITE": Write, "WR_RDMA_READ": Read, "WR_ATOMIC_CMP_AND_SWP": CompareSwap, "WR_ATOMIC_FETCH_AND_ADD": FetchAdd,
-		"SEND_FENCE": Fence, "SEND_SIGNALED": Signalled, "SEND_INLINE": Inline,
+		"SEND_FENCE": Fence, "SEND_SIGNALED": Signalled, "SEND_INLINE": sendInline,
 
 		"WC_SUCCESS": Success, "WC_LOC_LEN_ERR": LocalLengthError, "WC_LOC_QP_OP_ERR": LocalOperationError,
 		"WC_LOC_PROT_ERR": LocalProtectionError, "WC_WR_FLUSH_ERR": Flushed, "WC_REM_INV_REQ_ERR": RemoteInvalidRequest,

@@ -9,6 +9,9 @@ import (
 	"github.com/ebitengine/purego"
 )
 
+// maxInline is the most that [Request.Data] may hold.
+const maxInline = 32
+
 // A Request is a one-sided operation on one range of memory.
 type Request struct {
 	ID     uint64
@@ -18,6 +21,8 @@ type Request struct {
 	Local, Remote       uint64
 	LocalKey, RemoteKey uint32
 	Length              uint32
+	// Data, if not nil, is what a Write carries within itself, in place of Local. It is copied at once.
+	Data []byte
 
 	Operand uint64 // what FetchAdd adds, or what CompareSwap expects
 	Swap    uint64
@@ -28,6 +33,7 @@ type Request struct {
 type Batch struct {
 	requests    []sendRequest
 	segments    []segment
+	data        [][maxInline]byte
 	completions []Completion
 	refused     []uintptr
 	args        []uintptr // SyscallN would allocate a list that is spelled out
@@ -36,8 +42,8 @@ type Batch struct {
 // NewBatch returns an empty batch with room for n requests, and as many completions.
 func NewBatch(n int) *Batch {
 	return &Batch{
-		requests: make([]sendRequest, 0, n), segments: make([]segment, n), completions: make([]Completion, n),
-		refused: make([]uintptr, 1), args: make([]uintptr, 3),
+		requests: make([]sendRequest, 0, n), segments: make([]segment, n), data: make([][maxInline]byte, n),
+		completions: make([]Completion, n), refused: make([]uintptr, 1), args: make([]uintptr, 3),
 	}
 }
 
@@ -51,6 +57,10 @@ func (b *Batch) Add(r *Request) {
 	b.segments[i] = segment{Address: r.Local, Length: r.Length, Key: r.LocalKey}
 	w := &b.requests[i]
 	*w = sendRequest{ID: r.ID, Segments: addressOf(&b.segments[i]), SegmentCount: 1, Opcode: r.Opcode, Flags: r.Flags, Remote: r.Remote}
+	if r.Data != nil {
+		b.segments[i] = segment{Address: uint64(addressOf(&b.data[i])), Length: uint32(copy(b.data[i][:], r.Data))}
+		w.Flags |= sendInline
+	}
 	if r.Opcode == Write || r.Opcode == Read {
 		w.KeyOrOperand = uint64(r.RemoteKey)
 	} else {
@@ -61,12 +71,14 @@ func (b *Batch) Add(r *Request) {
 	}
 }
 
-// Post gives the requests to a queue pair with one doorbell, and empties the batch. After an error,
-// the first few may be under way.
+// Post gives the requests to a queue pair with one doorbell, and empties the batch. The last is always
+// signalled, since only a completion frees the places of those before it. After an error, the first few
+// may be under way.
 func (b *Batch) Post(q *QueuePair) error {
 	if len(b.requests) == 0 {
 		return nil
 	}
+	b.requests[len(b.requests)-1].Flags |= Signalled
 	status := b.call(q.dev.ctx.PostSend, addressOf(q.qp), addressOf(&b.requests[0]), addressOf(&b.refused[0]))
 	b.requests = b.requests[:0]
 	if status != 0 {

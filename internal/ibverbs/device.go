@@ -75,7 +75,6 @@ type Port struct {
 	NeedsGID bool // packets must carry a global header, even within the subnet
 	LID      uint16
 	MTU      MTU
-	GIDs     int // the length of its table
 	// MaxMessage is the greatest length of a read or a write.
 	MaxMessage int
 }
@@ -87,7 +86,7 @@ func (d *Device) Port(port uint8) (Port, error) {
 	ethernet := attr.LinkLayer == linkEthernet
 	return Port{
 		Active: attr.State == portActive, Ethernet: ethernet, NeedsGID: ethernet || attr.Flags&portNeedsGRH != 0,
-		LID: attr.LID, MTU: attr.MTU, GIDs: int(attr.GIDs), MaxMessage: int(attr.MaxMessage),
+		LID: attr.LID, MTU: attr.MTU, MaxMessage: int(attr.MaxMessage),
 	}, err
 }
 

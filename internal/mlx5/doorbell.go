@@ -1,35 +1,27 @@
 package mlx5
 
-import (
-	"math/bits"
-	"sync/atomic"
-	"unsafe"
-)
+import "math/bits"
 
-// A Bell rings a queue pair's doorbell for a kernel that can write only its record.
+// A Bell rings a queue pair's doorbell for kernels that can write only its record.
 type Bell struct {
-	record   *uint32
-	register uint64
-	number   uint32
-	rung     uint32 // the record as it was last seen
+	rings  Rings
+	number uint32
+	rung   uint16
 }
 
 // NewBell returns the bell of the queue pair with that number, which has had no request yet.
-func NewBell(r Rings, number uint32) *Bell {
-	return &Bell{record: (*uint32)(unsafe.Add(nil, uintptr(r.Record)+4*sendRecord)), register: r.Doorbell, number: number}
-}
+func NewBell(r Rings, number uint32) *Bell { return &Bell{rings: r, number: number} }
 
 // Ring tells the NIC of the requests that the record has gained, and reports whether there were any.
 func (b *Bell) Ring() bool {
-	record := atomic.LoadUint32(b.record)
-	if record == b.rung {
+	posted := b.rings.posted()
+	if posted == b.rung {
 		return false
 	}
-	b.rung = record
-	// The doorbell has the form of a request's first 8 bytes, of which the NIC reads the index and the
-	// queue pair. They are not copied from the ring, whose slot the kernel may be using again by now.
-	index := uint64(uint16(bits.ReverseBytes32(record)))
-	store(b.register, bits.ReverseBytes64(index<<40|uint64(b.number)<<8))
+	b.rung = posted
+	// The doorbell has the form of a request's first 8 bytes: an index and the queue pair. They are not
+	// copied from the ring, whose slot a kernel may be using again by now.
+	store(b.rings.Doorbell, bits.ReverseBytes64(uint64(posted)<<40|uint64(b.number)<<8))
 	return true
 }
 

@@ -27,6 +27,8 @@ func TestABI(t *testing.T) {
 		abitest.Const("std::max(sizeof(mlx5dv_obj), size_t{256})", unsafe.Sizeof(o)),
 		abitest.Const("std::is_same_v<decltype(mlx5dv_init_obj), int(mlx5dv_obj*, uint64_t)>", 1),
 		abitest.Const("MLX5DV_OBJ_QP", objectQP), abitest.Const("MLX5DV_OBJ_CQ", objectCQ), abitest.Const("MLX5_SND_DBR", sendRecord),
+		abitest.Const("MLX5_CQE_REQ", completionDone), abitest.Const("MLX5_CQE_INVALID", completionInvalid),
+		abitest.Const("offsetof(mlx5_cqe64, wqe_counter)", EntryBytes-4), abitest.Const("offsetof(mlx5_cqe64, op_own)", EntryBytes-1),
 		abitest.Const("MLX5_SEND_WQE_BB", EntryBytes), abitest.Const("sizeof(mlx5_cqe64)", EntryBytes))
 }
 

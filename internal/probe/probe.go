@@ -17,6 +17,8 @@ type System struct {
 	NVML  func() (*nvml.Library, error)
 	// HasLibrary reports whether a shared library can be loaded.
 	HasLibrary func(name string) bool
+	// LibraryDir holds the RDMA libraries. If it is empty, the loader finds them.
+	LibraryDir string
 	// Routes returns the routes of all routing tables.
 	Routes func() []Route
 }

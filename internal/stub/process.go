@@ -140,6 +140,9 @@ func (p *Process) Heal() { p.order("heal") }
 // LimitPeers lets each GPU reach only so many others, as PCIe systems do with eight.
 func (p *Process) LimitPeers(n int) { p.order("peers", n) }
 
+// ReorderWrites makes the GPUs say that they do not keep a NIC's writes in order.
+func (p *Process) ReorderWrites() { p.order("reorders") }
+
 // ShareSMs makes the process a client of MPS with that many SMs. Call it before Open.
 func (p *Process) ShareSMs(n int) { p.order("sms", n) }
 

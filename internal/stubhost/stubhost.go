@@ -63,6 +63,7 @@ func (h *Host) System() probe.System {
 		Files:      sysfs.Root(h.dir),
 		NVML:       h.nvml,
 		HasLibrary: func(name string) bool { return slices.Contains(h.Libraries, name) },
+		LibraryDir: filepath.Join(h.dir, "lib"),
 		Routes:     func() []probe.Route { return h.Routes },
 	}
 }

@@ -124,11 +124,13 @@ API cuDeviceGetAttribute(int* value, int attribute, int device) {
         {75, gpu.major},
         {76, gpu.minor},
         {97, kMaxSharedBytes},
-        {102, true},                  // virtual memory
-        {103, true},                  // descriptors
-        {110, true},                  // RDMA on virtual memory
-        {128, gpu.major >= 9},        // fabric handles, with or without IMEX
-        {133, process.sm_share > 0},  // MPS
+        {102, true},                        // virtual memory
+        {103, true},                        // descriptors
+        {110, true},                        // RDMA on virtual memory
+        {118, process.reorders ? 0 : 100},  // the scope in which a NIC's writes are ordered
+        {124, true},                        // dma-buf
+        {128, gpu.major >= 9},              // fabric handles, with or without IMEX
+        {133, process.sm_share > 0},        // MPS
     };
     rule(values.count(attribute), "the stub does not know this attribute");
     *value = values[attribute];

@@ -1,0 +1,202 @@
+package ibgda
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/multipeer/multipeer/internal/driver"
+	"github.com/multipeer/multipeer/internal/ibverbs"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/subtransport"
+)
+
+const (
+	// version names what the ends of a link say to each other.
+	version = 1
+	// maxFailures is how many pairs of ports may fail before a link gives up on more rails. The first
+	// four pairs get round a dead port on either end, or on both.
+	maxFailures = 4
+)
+
+// A hello opens the talk.
+type hello struct {
+	Version    int   `json:"version"`
+	Ports      []int `json:"ports"`
+	Rails      int   `json:"rails"`
+	QueuePairs int   `json:"queue_pairs"`
+	Unordered  bool  `json:"unordered"`
+}
+
+// A connection is a link on its way to being connected.
+type connection struct {
+	*link
+	*meeting
+	route  subtransport.Route
+	theirs hello
+	lanes  int // on each rail
+}
+
+func (l *link) Connect(ctx context.Context, route subtransport.Route, talk subtransport.Talk) error {
+	job := l.net.job
+	c := &connection{link: l, meeting: &meeting{talk: talk, rank: job.Rank, peer: route.Peer}, route: route}
+	if err := c.greet(); err != nil {
+		return err
+	}
+	failed, err := c.addRails(ctx)
+	if err != nil {
+		return err
+	}
+	if err := c.agree(errors.Join(c.dropIdleEnds(), c.start())); err != nil {
+		return err
+	}
+	var rails []Rail
+	for _, r := range l.rails {
+		rails = append(rails, Rail{NIC: job.Facts.NICs[r.port.index], PeerNIC: route.Facts.NICs[r.peerPort]})
+	}
+	if len(failed) > 0 {
+		job.Log.Warn("some NICs failed their trial, and the pair does without them", "peer", route.Peer, "rails", rails, "cause", failed.Error())
+	}
+	if route.Peer != job.Rank {
+		l.net.public.connected(route.Peer, rails)
+	}
+	return nil
+}
+
+func (c *connection) greet() (err error) {
+	o := &c.net.options
+	mine := hello{
+		Version: version, Ports: c.ports(), Rails: o.Rails, QueuePairs: o.QueuePairs,
+		Unordered: !driver.Unwrap(c.net.job.Device).OrdersWrites(),
+	}
+	if c.theirs, err = exchange(c.meeting, mine, nil); err != nil {
+		return err
+	}
+	if c.theirs.Version != version {
+		return fmt.Errorf("rank %d connects by version %d, and this rank by %d; run one release of multipeer on all", c.peer, c.theirs.Version, version)
+	}
+	unknown := func(index int) bool { return index < 0 || index >= len(c.route.Facts.NICs) }
+	if c.theirs.Rails < 1 || c.theirs.QueuePairs < 1 || slices.ContainsFunc(c.theirs.Ports, unknown) {
+		return fmt.Errorf("rank %d offers ports or queue pairs that it cannot have", c.peer)
+	}
+	c.lanes = min(o.QueuePairs, c.theirs.QueuePairs)
+	return nil
+}
+
+// addRails tries pairs of ports until enough work. No port serves two rails.
+func (c *connection) addRails(ctx context.Context) (failed failures, err error) {
+	mine := side{c.net.job.Facts.NICs, c.ports(), c.route.Pair.NIC}
+	theirs := side{c.route.Facts.NICs, c.theirs.Ports, c.route.Pair.PeerNIC}
+	for _, pick := range choices(mine, theirs, cmp.Compare(c.rank, c.peer)) {
+		if len(c.rails) == min(c.net.options.Rails, c.theirs.Rails) || len(failed) == maxFailures {
+			break
+		}
+		if slices.ContainsFunc(c.rails, func(r *rail) bool { return r.port.index == pick.mine || r.peerPort == pick.theirs }) {
+			continue
+		}
+		r, path, err := c.try(ctx, pick)
+		switch {
+		case c.broken:
+			return nil, err
+		case err != nil:
+			failed = append(failed, failure{c.name(pick), err.Error()})
+		default:
+			if err := c.connectLanes(r, path); err != nil {
+				return nil, fmt.Errorf("%s: %w", c.name(pick), err)
+			}
+		}
+	}
+	switch {
+	case len(c.rails) > 0:
+		return failed, nil
+	case len(failed) > 0:
+		return nil, failed
+	}
+	return nil, errors.New("the NICs that the two ranks can use for this link share no network")
+}
+
+// name names a pair of ports in the same words on both ends.
+func (c *connection) name(pick choice) string {
+	ends := []string{
+		fmt.Sprintf("rank %d's %s", c.rank, c.net.job.Facts.NICs[pick.mine]),
+		fmt.Sprintf("rank %d's %s", c.peer, c.route.Facts.NICs[pick.theirs]),
+	}
+	if c.peer < c.rank {
+		slices.Reverse(ends)
+	}
+	return strings.Join(ends, " to ")
+}
+
+// connectLanes connects the queue pairs of a rail that has passed its trial.
+func (c *connection) connectLanes(r *rail, path ibverbs.Path) error {
+	var mine []uint32
+	err := c.equip(r.end)
+	if err == nil {
+		for _, pair := range r.end.lanes.pairs()[:c.lanes] {
+			mine = append(mine, pair.Number)
+		}
+	}
+	theirs, err := exchange(c.meeting, mine, err)
+	if err != nil {
+		return err
+	}
+	if len(theirs) != c.lanes {
+		return fmt.Errorf("rank %d has %d queue pairs, not %d", c.peer, len(theirs), c.lanes)
+	}
+	for i := 0; i < c.lanes && err == nil; i++ {
+		path.Peer = theirs[i]
+		err = r.end.lanes.pairs()[i].Connect(path)
+	}
+	c.rails = append(c.rails, r)
+	return c.agree(err)
+}
+
+// dropIdleEnds gives up the ports that carry no rail, so that no window is registered there. A spare
+// keeps them, because it may not free what the GPU has mapped.
+func (c *connection) dropIdleEnds() (err error) {
+	for index, e := range c.ends {
+		if !c.spare && !slices.ContainsFunc(c.rails, func(r *rail) bool { return r.end == e }) {
+			err = errors.Join(err, c.dropEnd(index))
+		}
+	}
+	return err
+}
+
+// start opens the rails to kernels. Their queues alternate, so that even two channels use two rails.
+func (c *connection) start() error {
+	inbox := layout.Region{Remote: c.rails[0].peer.inbox}
+	queues := make([]layout.Queue, len(c.rails)*c.lanes)
+	for i, r := range c.rails {
+		inbox.Keys[i] = layout.Keys{Local: r.mirror.LocalKey, Remote: r.peer.key}
+		for lane, q := range r.end.lanes.start(r, c.memory, c.lanes) {
+			q.Rail = uint32(i)
+			queues[lane*len(c.rails)+i] = q
+		}
+	}
+	return c.memory.Describe(inbox, queues)
+}
+
+type failure struct{ ports, cause string }
+
+// failures are the pairs of ports that did not work.
+type failures []failure
+
+// Error tells a cause only once where pair after pair has it.
+func (f failures) Error() string {
+	var text strings.Builder
+	for i, one := range f {
+		text.WriteString(one.ports)
+		switch {
+		case i+1 == len(f):
+			text.WriteString(": " + one.cause)
+		case f[i+1].cause == one.cause:
+			text.WriteString(", ")
+		default:
+			text.WriteString(": " + one.cause + "; then ")
+		}
+	}
+	return text.String()
+}

@@ -1,0 +1,201 @@
+package ibgda
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/multipeer/multipeer/internal/ibverbs"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/queue"
+	"github.com/multipeer/multipeer/internal/subtransport"
+)
+
+// A link is this rank's end of the connection to one peer.
+type link struct {
+	net    *network
+	memory *queue.Memory
+	spare  bool         // all its ends were made beforehand, and it may make no more
+	ends   map[int]*end // by port
+	rails  []*rail
+}
+
+// An end is a link's resources on one port.
+type end struct {
+	port          *port
+	inbox, mirror *ibverbs.Region
+	lanes         laneSet // nil until the port has passed its trial, but for a spare
+}
+
+// A rail is an end that is connected to one of the peer's.
+type rail struct {
+	*end
+	peerPort int
+	peer     remoteEnd
+}
+
+// A remoteEnd is what the lanes of a rail know of its other end.
+type remoteEnd struct {
+	rank      int
+	inbox     uint64
+	key       uint32
+	unordered bool // its GPU may show a NIC's writes to kernels out of order
+}
+
+// A laneSet is the queue pairs of an end, with all that lets kernels use them.
+type laneSet interface {
+	pairs() []*ibverbs.QueuePair
+	// start begins to serve the first count pairs, which are connected, and describes them to kernels.
+	// It makes no call to the GPU's driver.
+	start(r *rail, m *queue.Memory, count int) []layout.Queue
+	// settled reports whether the NIC has completed all requests so far.
+	settled() (bool, error)
+	Close() error
+}
+
+var errQueueFailed = errors.New("a request to the peer has failed")
+
+func (n *network) NewLink(route *subtransport.Route) (subtransport.Link, error) {
+	memory, err := queue.NewMemory(n.job.Device, n.job.Shape, queue.OnDevice, n.options.Rails*n.options.QueuePairs)
+	if err != nil {
+		return nil, err
+	}
+	l := &link{net: n, memory: memory, ends: map[int]*end{}}
+	if route == nil {
+		if err := l.makeSpare(); err != nil {
+			return nil, errors.Join(err, l.Close())
+		}
+	}
+	return l, nil
+}
+
+// makeSpare makes whole ends on the nearest ports that work, one for each rail.
+func (l *link) makeSpare() error {
+	var first error
+	for _, index := range l.net.usable {
+		if len(l.ends) == l.net.options.Rails {
+			break
+		}
+		e, err := l.end(index)
+		if err == nil {
+			err = l.equip(e)
+		}
+		if err != nil {
+			if err = errors.Join(err, l.dropEnd(index)); first == nil {
+				first = fmt.Errorf("%s: %w", l.net.job.Facts.NICs[index], err)
+			}
+		}
+	}
+	if l.spare = true; len(l.ends) == 0 {
+		return first
+	}
+	return nil
+}
+
+// ports returns those on which the link can have an end.
+func (l *link) ports() []int {
+	if l.spare {
+		return slices.Sorted(maps.Keys(l.ends))
+	}
+	return l.net.usable
+}
+
+// end returns the link's end on a port, with the inbox and the mirror registered there.
+func (l *link) end(index int) (*end, error) {
+	if e := l.ends[index]; e != nil {
+		return e, nil
+	}
+	p, err := l.net.hold(index)
+	if err != nil {
+		return nil, err
+	}
+	e := &end{port: p}
+	l.ends[index] = e
+	if e.inbox, err = l.net.register(p, l.memory.Inbox); err == nil {
+		e.mirror, err = l.net.register(p, l.memory.Mirror)
+	}
+	if err != nil {
+		return nil, errors.Join(err, l.dropEnd(index))
+	}
+	return e, nil
+}
+
+// equip gives an end its lanes.
+func (l *link) equip(e *end) (err error) {
+	if e.lanes == nil {
+		e.lanes, err = l.net.newLanes(e.port, l.net.options.QueuePairs)
+	}
+	return err
+}
+
+func (l *link) dropEnd(index int) (err error) {
+	e := l.ends[index]
+	if e == nil {
+		return nil
+	}
+	delete(l.ends, index)
+	if e.lanes != nil {
+		err = e.lanes.Close()
+	}
+	for _, region := range []*ibverbs.Region{e.inbox, e.mirror} {
+		if region != nil {
+			err = errors.Join(err, region.Close())
+		}
+	}
+	return errors.Join(err, l.net.release(e.port))
+}
+
+func (l *link) Memory() *queue.Memory { return l.memory }
+
+func (l *link) Region(local subtransport.Registration, remote json.RawMessage) (layout.Region, error) {
+	var theirs description
+	if err := json.Unmarshal(remote, &theirs); err != nil {
+		return layout.Region{}, fmt.Errorf("cannot read the peer's keys: %w", err)
+	}
+	region := layout.Region{Remote: theirs.Address}
+	for i, r := range l.rails {
+		mine := local.(*registration).regions[r.port.index]
+		key, ok := theirs.Keys[r.peerPort]
+		if mine == nil || !ok {
+			return layout.Region{}, fmt.Errorf("the buffer is not registered at both ends of the rail from %s", r.port.name)
+		}
+		region.Keys[i] = layout.Keys{Local: mine.LocalKey, Remote: key}
+	}
+	return region, nil
+}
+
+// Drain waits for completions: on a reliable connection, the peer's NIC answers a request only once it
+// has carried it out.
+func (l *link) Drain(ctx context.Context) error {
+	for _, r := range l.rails {
+		if err := await(ctx, r.lanes.settled); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// await asks done until it says yes or fails: often at first, and later about every millisecond.
+func await(ctx context.Context, done func() (bool, error)) error {
+	for pause := time.Microsecond; ; pause = min(2*pause, time.Millisecond) {
+		if ok, err := done(); ok || err != nil {
+			return err
+		}
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		time.Sleep(pause)
+	}
+}
+
+func (l *link) Close() (err error) {
+	l.rails = nil
+	for index := range l.ends {
+		err = errors.Join(err, l.dropEnd(index))
+	}
+	return errors.Join(err, l.memory.Free())
+}

@@ -1,0 +1,151 @@
+package ibgda
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"sync"
+
+	"github.com/multipeer/multipeer/internal/ibverbs"
+	"github.com/multipeer/multipeer/internal/probe"
+	"github.com/multipeer/multipeer/internal/queue"
+	"github.com/multipeer/multipeer/internal/remedy"
+	"github.com/multipeer/multipeer/internal/subtransport"
+	"github.com/multipeer/multipeer/topology"
+)
+
+// A network is what a rank's links share. Ports are named by their index in the rank's facts.
+type network struct {
+	job     *subtransport.Job
+	public  *Transport
+	options Options
+	verbs   *ibverbs.Library
+	usable  []int // the ports that suit this type, from near to far
+	poller  *poller
+	// newLanes makes queue pairs that kernels can use: this is all in which the two types differ.
+	newLanes func(p *port, count int) (laneSet, error)
+
+	mu    sync.Mutex
+	ports map[int]*port // those that some link holds
+}
+
+func newNetwork(job *subtransport.Job, public *Transport, o Options) (_ *network, err error) {
+	n := &network{job: job, public: public, poller: newPoller(job.Spin), ports: map[int]*port{}}
+	if n.options, err = o.WithEnv(); err != nil {
+		return nil, err
+	}
+	if n.verbs, err = ibverbs.Open(filepath.Join(job.System.LibraryDir, probe.LibVerbs)); err != nil {
+		return nil, fmt.Errorf("%w; %s", err, remedy.LibVerbs)
+	}
+	switch public.kind {
+	case topology.Verbs:
+		n.newLanes = newProxy(n).newLanes
+	case topology.IBGDA:
+		d, err := newDirect(n)
+		if err != nil {
+			return nil, err
+		}
+		n.newLanes = d.newLanes
+	default:
+		return nil, fmt.Errorf("%q is no type of RDMA", public.kind)
+	}
+	for i, nic := range job.Facts.NICs {
+		if public.kind == topology.Verbs || !nic.VerbsOnly {
+			n.usable = append(n.usable, i)
+		}
+	}
+	if len(n.usable) == 0 {
+		return nil, fmt.Errorf("no NIC is fit for %s; see multipeer doctor", public.kind)
+	}
+	return n, nil
+}
+
+// hold opens a port, unless it is open, and keeps it so until a matching release.
+func (n *network) hold(index int) (*port, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	p := n.ports[index]
+	if p == nil {
+		var err error
+		if p, err = n.openPort(index); err != nil {
+			return nil, err
+		}
+		n.ports[index] = p
+	}
+	p.holders++
+	return p, nil
+}
+
+// holdAll holds every port that is open.
+func (n *network) holdAll() (ports []*port) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, p := range n.ports {
+		p.holders++
+		ports = append(ports, p)
+	}
+	return ports
+}
+
+func (n *network) release(p *port) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if p.holders--; p.holders > 0 {
+		return nil
+	}
+	delete(n.ports, p.index)
+	return p.nic.Close()
+}
+
+// Close has only the poller to stop: each port is closed with its last holder.
+func (n *network) Close() error {
+	n.poller.stop()
+	return nil
+}
+
+// A registration is a buffer on every port that a link uses, or a spare may come to use.
+type registration struct {
+	net     *network
+	address uint64
+	ports   []*port
+	regions map[int]*ibverbs.Region // by port
+}
+
+// A description is a registration as peers need it.
+type description struct {
+	Address uint64         `json:"address"`
+	Keys    map[int]uint32 `json:"keys"` // by port
+}
+
+func (n *network) Register(b queue.Buffer) (subtransport.Registration, error) {
+	r := &registration{net: n, address: uint64(b.Ptr), ports: n.holdAll(), regions: map[int]*ibverbs.Region{}}
+	for _, p := range r.ports {
+		region, err := n.register(p, b)
+		if err != nil {
+			return nil, errors.Join(fmt.Errorf("%s: %w", p.name, err), r.Close())
+		}
+		r.regions[p.index] = region
+	}
+	return r, nil
+}
+
+func (r *registration) Describe() json.RawMessage {
+	d := description{Address: r.address, Keys: map[int]uint32{}}
+	for index, region := range r.regions {
+		d.Keys[index] = region.RemoteKey
+	}
+	text, _ := json.Marshal(d) // of numbers, so it cannot fail
+	return text
+}
+
+func (r *registration) Close() (err error) {
+	for _, p := range r.ports {
+		if region := r.regions[p.index]; region != nil {
+			err = errors.Join(err, region.Close())
+		}
+		err = errors.Join(err, r.net.release(p))
+	}
+	r.ports, r.regions = nil, nil
+	return err
+}

@@ -1,0 +1,118 @@
+package ibgda
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/layout"
+)
+
+// A Doorbell says who tells an mlx5 NIC of new requests.
+type Doorbell string
+
+// The choices of doorbell.
+const (
+	DoorbellAuto Doorbell = "auto" // the kernel if the driver lets the GPU map it, else the CPU
+	DoorbellGPU  Doorbell = "gpu"
+	DoorbellCPU  Doorbell = "cpu"
+)
+
+// Options are one rank's settings for RDMA. A zero field takes the value of the variable named beside
+// it, or else its default. Ranks may differ in them.
+type Options struct {
+	// Rails is the number of NIC pairs to each peer, from 1, the default, to 4. Two ranks use the
+	// smaller of their numbers, or as many as work. MULTIPEER_IB_RAILS.
+	Rails int
+	// QueuePairs is their number on each rail, from 1 to 64: 4 by default. Two ranks use the smaller.
+	// MULTIPEER_IB_QUEUE_PAIRS.
+	QueuePairs int
+	// QueueDepth is how many requests each holds, a power of two from 64 to 8,192: 256 by default.
+	// MULTIPEER_IB_QUEUE_DEPTH.
+	QueueDepth int
+	// Doorbell is [DoorbellAuto] by default. MULTIPEER_IB_DOORBELL.
+	Doorbell Doorbell
+
+	// PartitionKey names an InfiniBand partition, with or without its membership bit: by default the
+	// first of the port's table. MULTIPEER_IB_PKEY.
+	PartitionKey int
+	// ServiceLevel is from 0 to 15. MULTIPEER_IB_SL.
+	ServiceLevel int
+	// TrafficClass is from 0 to 255: on RoCE, four times the DSCP. MULTIPEER_IB_TC.
+	TrafficClass int
+	// GIDIndex, unless nil, replaces the choice of the port's address. MULTIPEER_IB_GID_INDEX.
+	GIDIndex *int
+	// AckTimeout is n, from 1 to 31, where a NIC waits 4.096 us x 2^n for an answer: 20 by default.
+	// MULTIPEER_IB_TIMEOUT.
+	AckTimeout int
+	// Retries is how often it then tries again, from 1 to 7, the default. MULTIPEER_IB_RETRIES.
+	Retries int
+}
+
+// WithEnv returns o with each zero field filled from its variable or its default. It is an error if a
+// value is out of range or cannot be read.
+func (o Options) WithEnv() (Options, error) {
+	var errs []error
+	resolve := func(field *int, name string, v env.Var, fallback, low, high int) {
+		var err error
+		if *field == 0 {
+			*field, err = env.Parse(v, fallback, func(text string) (int, error) { return parseNumber(text, low, high) })
+		} else if *field < low || *field > high {
+			err = fmt.Errorf("%s is %d; want from %d to %d", name, *field, low, high)
+		}
+		errs = append(errs, err)
+	}
+	resolve(&o.Rails, "Rails", env.IBRails, 1, 1, layout.MaxRails)
+	resolve(&o.QueuePairs, "QueuePairs", env.IBQueuePairs, 4, 1, 64)
+	resolve(&o.QueueDepth, "QueueDepth", env.IBQueueDepth, 256, 64, 8192)
+	resolve(&o.PartitionKey, "PartitionKey", env.IBPKey, 0, 0, 0xffff)
+	resolve(&o.ServiceLevel, "ServiceLevel", env.IBSL, 0, 0, 15)
+	resolve(&o.TrafficClass, "TrafficClass", env.IBTC, 0, 0, 255)
+	resolve(&o.AckTimeout, "AckTimeout", env.IBTimeout, 20, 1, 31)
+	resolve(&o.Retries, "Retries", env.IBRetries, 7, 1, 7)
+	if o.QueueDepth&(o.QueueDepth-1) != 0 {
+		errs = append(errs, fmt.Errorf("QueueDepth (%s) is %d; want a power of two", env.IBQueueDepth, o.QueueDepth))
+	}
+	errs = append(errs, o.resolveGIDIndex(), o.resolveDoorbell())
+	return o, errors.Join(errs...)
+}
+
+func (o *Options) resolveGIDIndex() (err error) {
+	if o.GIDIndex == nil {
+		o.GIDIndex, err = env.Parse(env.IBGIDIndex, nil, func(text string) (*int, error) {
+			index, err := parseNumber(text, 0, 255)
+			return &index, err
+		})
+	} else if index := *o.GIDIndex; index < 0 || index > 255 {
+		err = fmt.Errorf("GIDIndex is %d; want from 0 to 255", index)
+	}
+	return err
+}
+
+func (o *Options) resolveDoorbell() error {
+	switch o.Doorbell {
+	case DoorbellAuto, DoorbellGPU, DoorbellCPU:
+		return nil
+	case "":
+		choice, err := env.IBDoorbell.Choice("", string(DoorbellAuto), string(DoorbellGPU), string(DoorbellCPU))
+		o.Doorbell = cmp.Or(Doorbell(choice), DoorbellAuto)
+		return err
+	}
+	return fmt.Errorf("the Doorbell is %.50q; want auto, gpu or cpu", o.Doorbell)
+}
+
+// parseNumber reads decimal, or hexadecimal after 0x, which is how partition keys are written.
+func parseNumber(text string, low, high int) (int, error) {
+	base := 10
+	if digits, ok := strings.CutPrefix(strings.ToLower(text), "0x"); ok {
+		text, base = digits, 16
+	}
+	n, err := strconv.ParseUint(text, base, 16)
+	if err != nil || int(n) < low || int(n) > high {
+		return 0, fmt.Errorf("want a whole number from %d to %d", low, high)
+	}
+	return int(n), nil
+}

@@ -1,0 +1,95 @@
+package ibgda
+
+import (
+	"errors"
+
+	"github.com/multipeer/multipeer/internal/driver"
+	"github.com/multipeer/multipeer/internal/ibverbs"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/queue"
+)
+
+// batchSize bounds what one lane posts in a pass, and so how long the others wait for their turn.
+const batchSize = 32
+
+// A proxy serves rings in pinned memory through ibv_post_send.
+type proxy struct {
+	net   *network
+	batch *ibverbs.Batch // the poller's
+	// flushOwn makes the results of reads visible to kernels. It is nil where they are by themselves.
+	flushOwn func() error
+}
+
+func newProxy(n *network) *proxy {
+	p := &proxy{net: n, batch: ibverbs.NewBatch(batchSize)}
+	if dev := driver.Unwrap(n.job.Device); !dev.OrdersWrites() {
+		p.flushOwn = dev.FlushWrites
+	}
+	return p
+}
+
+// proxyLanes are the queue pairs of one end, each with its ring.
+type proxyLanes struct {
+	*proxy
+	rings *queue.Rings
+	lanes []*relay
+}
+
+func (p *proxy) newLanes(on *port, count int) (laneSet, error) {
+	depth := p.net.options.QueueDepth
+	if p.flushOwn != nil {
+		if err := p.flushOwn(); err != nil {
+			return nil, errors.Join(errors.New("the GPU neither keeps a NIC's writes in order nor can flush them"), err)
+		}
+	}
+	rings, err := queue.NewRings(p.net.job.Device, count, depth)
+	if err != nil {
+		return nil, err
+	}
+	s := &proxyLanes{proxy: p, rings: rings}
+	depth = min(depth, on.nic.MaxRequests)
+	for _, ring := range rings.All {
+		pair, err := p.net.newQueuePair(on, ibverbs.Sizes{Requests: depth, Completions: depth, Inline: queue.MaxInline})
+		if err != nil {
+			return nil, errors.Join(err, s.Close())
+		}
+		s.lanes = append(s.lanes, &relay{proxy: p, ring: ring, pair: pair, depth: uint32(depth)})
+	}
+	return s, nil
+}
+
+func (s *proxyLanes) pairs() (pairs []*ibverbs.QueuePair) {
+	for _, l := range s.lanes {
+		pairs = append(pairs, l.pair)
+	}
+	return pairs
+}
+
+func (s *proxyLanes) start(r *rail, m *queue.Memory, count int) []layout.Queue {
+	for _, l := range s.lanes[:count] {
+		l.rail, l.scratch = r, uint64(m.Mirror.Ptr.Add(flushAt))
+		s.net.poller.add(l)
+	}
+	return s.rings.Queues()[:count]
+}
+
+func (s *proxyLanes) settled() (settled bool, err error) {
+	settled = true
+	s.net.poller.between(func() {
+		for _, l := range s.lanes {
+			if l.failed {
+				err = errQueueFailed
+			}
+			settled = settled && l.idle()
+		}
+	})
+	return settled, err
+}
+
+func (s *proxyLanes) Close() (err error) {
+	for _, l := range s.lanes {
+		s.net.poller.remove(l)
+		err = errors.Join(err, l.pair.Close())
+	}
+	return errors.Join(err, s.rings.Free())
+}
