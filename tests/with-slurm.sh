@@ -49,8 +49,9 @@ await() {
 listening() { grep -qs "$(printf ':%04X 0*:0000 0A' "$1")" /proc/net/tcp /proc/net/tcp6; }
 nodes_idle() { [[ $(sinfo --noheader --format '%D %t' 2>/dev/null) == "2 idle" ]]; }
 
-# Slurm must be told its ports. These lie below the ones that the kernel hands out.
-port=$((10000 + RANDOM % 9000))
+# Slurm must be told its ports. These lie below the ones that the kernel hands out, and clusters
+# that start together, before any listens, differ by their process ids.
+port=$((10000 + $$ % 3000 * 3))
 while listening $port || listening $((port + 1)) || listening $((port + 2)); do
   port=$((port + 3))
 done
@@ -64,6 +65,8 @@ cat >"$SLURM_CONF" <<EOF
 ClusterName=private
 SlurmctldHost=localhost(127.0.0.1)
 SlurmctldPort=$port
+# Jobs of two such clusters must differ in their ids, as they would in one.
+FirstJobId=$port
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser=$(id -un)
 SlurmdUser=$(id -un)

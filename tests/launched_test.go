@@ -1,0 +1,69 @@
+package tests
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/bootstrap"
+	"github.com/multipeer/multipeer/bootstrap/launchtest"
+	"github.com/multipeer/multipeer/internal/check"
+)
+
+func TestTransportUnderLaunchers(t *testing.T) {
+	each(t, jobs(1, 2), func(t *testing.T, j job) {
+		o := j.play(t, "tests", "-test.v", "-test.run=^TestRank")
+		for rank := range j.size() {
+			require.Contains(t, o.stdout, fmt.Sprintf("--- PASS: TestRankMovesData/rank%d ", rank))
+		}
+		// Only there does the launcher give no way to pass a secret.
+		require.Equal(t, j.name == "srun-none", strings.Contains(o.stderr, "the job has no secret"), o)
+	})
+}
+
+func TestCommandUnderLaunchers(t *testing.T) {
+	command := filepath.Join(t.TempDir(), "multipeer")
+	out, err := exec.CommandContext(t.Context(), "go", "build", "-o", command, "../cmd/multipeer").CombinedOutput()
+	require.NoError(t, err, "%s", out)
+
+	each(t, jobs(1), func(t *testing.T, j job) {
+		o := j.run(t, nil, command, "check", "--json")
+		require.NoError(t, o.err, o)
+		var report check.Report
+		require.NoError(t, json.Unmarshal([]byte(o.stdout), &report), "want one document: %v", o)
+		requireAllPairsCarried(t, &report, j.size())
+	})
+}
+
+// Rank 3 lives, so its launcher sees nothing wrong, but it never comes to the meeting.
+func TestAbsentRankIsNamedUnderLaunchers(t *testing.T) {
+	each(t, jobs(2), func(t *testing.T, j job) {
+		dir := t.TempDir()
+		o := j.run(t, []string{roleVariable + "=meet", "MULTIPEER_TIMEOUT=6s"}, testdata("without-rank-3.sh"), j.rank, dir, self(t))
+		for rank := range 3 {
+			said, err := os.ReadFile(filepath.Join(dir, fmt.Sprint("said", rank)))
+			require.NoError(t, err, o)
+			require.Contains(t, string(said), ": rank 3 did not arrive", "on rank %d", rank)
+		}
+	})
+}
+
+func TestOneRanksFailureFailsTheTestOnAll(t *testing.T) {
+	if os.Getenv(roleVariable) != "" {
+		launchtest.Run(t, func(t *testing.T, boot bootstrap.Bootstrap) { require.Zero(t, boot.Rank()) })
+		return
+	}
+	pattern := "-test.run=^" + t.Name() + "$"
+	each(t, jobs(1)[:1], func(t *testing.T, j job) {
+		// The shell hides the status, for which the launcher would kill rank 0 before it speaks.
+		o := j.run(t, []string{roleVariable + "=tests"}, "sh", "-c", `"$@" || true`, "sh", self(t), pattern)
+		require.Contains(t, o.stdout, "failed on rank 1", o)
+		require.NotContains(t, o.stdout, doneMark)
+	})
+}
