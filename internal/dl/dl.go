@@ -36,11 +36,20 @@ func Open(paths ...string) (Library, error) {
 // Close unloads the library, none of whose code may be running.
 func (l Library) Close() error { return purego.Dlclose(l.handle) }
 
-// Func makes the function variable at fn call the named symbol.
-func (l Library) Func(fn any, symbol string) error {
+// Address returns the address of a function.
+func (l Library) Address(symbol string) (uintptr, error) {
 	address, err := purego.Dlsym(l.handle, symbol)
 	if err != nil {
-		return fmt.Errorf("%s has no function %s", l.Path, symbol)
+		return 0, fmt.Errorf("%s has no function %s", l.Path, symbol)
+	}
+	return address, nil
+}
+
+// Func makes the function variable at fn call the named symbol.
+func (l Library) Func(fn any, symbol string) error {
+	address, err := l.Address(symbol)
+	if err != nil {
+		return err
 	}
 	purego.RegisterFunc(fn, address)
 	return nil

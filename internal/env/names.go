@@ -63,3 +63,11 @@ var (
 	IBTimeout    = declare("IB_TIMEOUT")     // the exponent of a NIC's wait for an answer
 	IBRetries    = declare("IB_RETRIES")     // how often it then tries again
 )
+
+// The tcp transport.
+var (
+	TCPFlows   = declare("TCP_FLOWS")   // data connections to each peer
+	TCPThreads = declare("TCP_THREADS") // threads that serve them
+	TCPChunk   = declare("TCP_CHUNK")   // the size at which transfers are cut
+	TCPInline  = declare("TCP_INLINE")  // the most that travels on the control connection
+)

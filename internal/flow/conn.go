@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -13,7 +14,19 @@ const (
 	// A flow takes no more bodies once it has this many bytes yet to send. That is enough to keep its
 	// thread busy between two looks of the owner, and little for a slow flow to sit on.
 	maxBacklog = 512 << 10
+	// ticks is the number of heartbeats in a timeout. Silence is counted in ticks and not by the clock, so
+	// that a job which was suspended as a whole blames nobody.
+	ticks = 4
 )
+
+// Options adjust a [Conn].
+type Options struct {
+	// Inline is the longest body that travels with its announcement: at most [MaxInline].
+	Inline int
+	// Timeout is the silence after which the Conn fails. Zero is never, and sends no heartbeats. Both ends
+	// must have the same.
+	Timeout time.Duration
+}
 
 // A Conn is an ordered stream of messages in each direction.
 type Conn struct {
@@ -30,7 +43,10 @@ type Conn struct {
 	from, to int  // of the frames in it that Next has not returned
 	readable bool // the socket may hold more
 	ending   bool // after which it ends, with no further event
-	silent   int  // ticks
+
+	timeout time.Duration
+	due     time.Duration // of the next tick
+	silent  int           // ticks
 }
 
 // Send queues a message with a head of 1 to [MaxHead] bytes, or returns false if there is no room for it
@@ -141,14 +157,14 @@ func (c *Conn) tick() {
 		c.silent = 0 // it is the owner who is not listening
 	}
 	if c.silent > ticks {
-		c.fail(fmt.Errorf("control connection: silent for %v", c.engine.timeout))
+		c.fail(fmt.Errorf("control connection: silent for %v", c.timeout))
 	}
 	// A parcel is sent as soon as it is announced. A sender, though, may be kept waiting with good reason.
 	for _, f := range c.flows {
 		if moved := f.in.moved.Load(); moved != f.lastMoved || !f.in.busy() {
 			f.lastMoved, f.stalled = moved, 0
 		} else if f.stalled++; f.stalled > ticks {
-			c.fail(fmt.Errorf("data connection %d: stalled for %v", f.index, c.engine.timeout))
+			c.fail(fmt.Errorf("data connection %d: stalled for %v", f.index, c.timeout))
 		}
 	}
 }

@@ -1,6 +1,7 @@
 package flow
 
 import (
+	"math"
 	"os"
 	"sync"
 	"time"
@@ -8,25 +9,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ticks is the number of heartbeats in a timeout. Silence is counted in ticks and not by the clock, so
-// that a job which was suspended as a whole blames nobody.
-const ticks = 4
-
-// Options adjust an [Engine].
-type Options struct {
-	// Threads move the flows' bytes. With none, [Engine.Poll] does.
-	Threads int
-	// Spin is how long a thread stays awake after its last work.
-	Spin time.Duration
-	// Timeout is the silence after which a Conn fails. Zero is never, and sends no heartbeats. Both ends
-	// must have the same.
-	Timeout time.Duration
-}
-
 // An Engine serves Conns. Only Wake may be called by others than its owner.
 type Engine struct {
-	timeout  time.Duration
-	lastTick time.Time
+	start time.Time
+	due   time.Duration // of the next tick of any Conn, since start
 
 	epoll  int // of the control connections
 	events [64]unix.EpollEvent
@@ -38,9 +24,10 @@ type Engine struct {
 	running sync.WaitGroup
 }
 
-// NewEngine starts an engine.
-func NewEngine(o Options) (_ *Engine, err error) {
-	e := &Engine{timeout: o.Timeout, lastTick: time.Now(), conns: map[int32]*Conn{}}
+// NewEngine starts an engine whose threads stay awake for spin after their last work. With no threads,
+// [Engine.Poll] moves the flows' bytes.
+func NewEngine(threads int, spin time.Duration) (_ *Engine, err error) {
+	e := &Engine{start: time.Now(), conns: map[int32]*Conn{}}
 	if e.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return nil, os.NewSyscallError("epoll_create1", err)
 	}
@@ -48,21 +35,20 @@ func NewEngine(o Options) (_ *Engine, err error) {
 		_ = unix.Close(e.epoll)
 		return nil, err
 	}
-	for range o.Threads {
+	for range threads {
 		p := new(pump)
 		if err := p.bell.open(); err != nil {
 			e.Close()
 			return nil, err
 		}
 		e.threads = append(e.threads, p)
-		e.running.Go(func() { p.run(&e.own.bell, o.Spin) })
+		e.running.Go(func() { p.run(&e.own.bell, spin) })
 	}
 	return e, nil
 }
 
-// Open makes a Conn of sockets, which it takes over even if it fails. Bodies of up to inline bytes will
-// travel with their announcements.
-func (e *Engine) Open(sockets Sockets, inline int) (*Conn, error) {
+// Open makes a Conn of sockets, which it takes over even if it fails.
+func (e *Engine) Open(sockets Sockets, o Options) (*Conn, error) {
 	// Edges, so that what the owner chooses to leave unread does not keep it awake.
 	watch := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLOUT | unix.EPOLLRDHUP | unix.EPOLLET, Fd: int32(sockets.Control)}
 	if err := unix.EpollCtl(e.epoll, unix.EPOLL_CTL_ADD, sockets.Control, &watch); err != nil {
@@ -70,7 +56,7 @@ func (e *Engine) Open(sockets Sockets, inline int) (*Conn, error) {
 		return nil, os.NewSyscallError("epoll_ctl", err)
 	}
 	c := &Conn{
-		Sockets: sockets, engine: e, inline: min(inline, MaxInline),
+		Sockets: sockets, engine: e, inline: min(o.Inline, MaxInline), timeout: o.Timeout,
 		in: make([]byte, bufferBytes), out: make([]byte, 0, bufferBytes),
 	}
 	for i, fd := range sockets.Flows {
@@ -82,7 +68,7 @@ func (e *Engine) Open(sockets Sockets, inline int) (*Conn, error) {
 		c.flows = append(c.flows, f)
 		f.pump.add(f)
 	}
-	e.conns[watch.Fd] = c
+	e.conns[watch.Fd], e.due = c, 0
 	return c, nil
 }
 
@@ -95,21 +81,29 @@ func (e *Engine) Poll() bool {
 			c.ending = c.ending || event.Events&^(unix.EPOLLIN|unix.EPOLLOUT) != 0
 		}
 	}
-	if e.timeout > 0 && time.Since(e.lastTick) >= e.timeout/ticks {
-		e.lastTick = time.Now()
-		for _, c := range e.conns {
-			c.tick()
-		}
+	if now := time.Since(e.start); now >= e.due {
+		e.tick(now)
 	}
 	return e.own.turn()
 }
 
+func (e *Engine) tick(now time.Duration) {
+	e.due = math.MaxInt64
+	for _, c := range e.conns {
+		if c.timeout == 0 {
+			continue
+		}
+		if now >= c.due {
+			c.due = now + c.timeout/ticks
+			c.tick()
+		}
+		e.due = min(e.due, c.due)
+	}
+}
+
 // Wait sleeps for at most limit, until there may be something new to poll for or Wake is called.
 func (e *Engine) Wait(limit time.Duration) {
-	if e.timeout > 0 {
-		limit = min(limit, e.timeout/ticks)
-	}
-	e.own.sleep(e.epoll, limit)
+	e.own.sleep(e.epoll, max(0, min(limit, e.due-time.Since(e.start))))
 }
 
 // Wake ends the current Wait, or else the next. It must not be called after Close.

@@ -169,3 +169,24 @@ API cuMemcpyDtoHAsync_v2(void* dst, Ptr src, size_t n, Handle stream) {
 API cuMemcpyDtoDAsync_v2(Ptr dst, Ptr src, size_t n, Handle stream) {
   return call(__func__, kInContext, [&] { copy(dst, src, n, stream); });
 }
+
+template <class Word>
+void write_value(Handle stream, Ptr dst, Word value, unsigned flags) {
+  rule(flags == 0 && dst % sizeof value == 0, "a value needs its fence and an aligned address");
+  enqueue(stream, [=, to = usable(dst, sizeof value)] {
+    if (regions.at_or_below(dst) != to) {
+      record("broke a write: its memory was freed before it ran");
+      return int{kLaunchFailed};
+    }
+    __atomic_store_n(static_cast<Word*>(pointer(dst)), value, __ATOMIC_RELEASE);
+    return 0;
+  });
+}
+
+API cuStreamWriteValue32_v2(Handle stream, Ptr dst, uint32_t value, unsigned flags) {
+  return call(__func__, kInContext, [&] { write_value(stream, dst, value, flags); });
+}
+
+API cuStreamWriteValue64_v2(Handle stream, Ptr dst, uint64_t value, unsigned flags) {
+  return call(__func__, kInContext, [&] { write_value(stream, dst, value, flags); });
+}

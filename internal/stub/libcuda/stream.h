@@ -80,6 +80,10 @@ API cuStreamCreate(Handle* stream, unsigned flags) {
   });
 }
 
+API cuStreamCreateWithPriority(Handle* stream, unsigned flags, int) {
+  return cuStreamCreate(stream, flags);
+}
+
 API cuStreamDestroy_v2(Handle stream) {
   return call(__func__, kReleases, [&] { streams.remove(stream); });
 }

@@ -1,0 +1,222 @@
+package socket
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/multipeer/multipeer/internal/flow"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/queue"
+	"github.com/multipeer/multipeer/internal/subtransport"
+)
+
+const (
+	maxQueues  = 32 // beyond that, channels share them
+	queueDepth = 256
+)
+
+// terms are what one end of a link offers the other. Once both are known, a link keeps the peer's, with
+// the settings that both can live with.
+type terms struct {
+	Version int
+	Address flow.Address
+	Inbox   name
+
+	Flows, ChunkBytes, InlineBytes int
+	Timeout                        time.Duration
+}
+
+// A link is the [subtransport.Link] of tcp.
+type link struct {
+	network       *network
+	memory        *queue.Memory
+	rings         *queue.Rings
+	inbox, mirror *region
+
+	peer  int
+	terms terms
+	// caller serves the kernels' requests and callee gets the peer's call. They are one session, unless the
+	// peer is the rank itself.
+	caller, callee *session
+
+	claimed atomic.Bool
+	wanted  context.Context // ends when there is no more point in dialing
+	unwant  context.CancelFunc
+	dialing sync.WaitGroup
+}
+
+func (n *network) NewLink(*subtransport.Route) (subtransport.Link, error) {
+	queues := min(n.job.Shape.Channels, maxQueues)
+	memory, err := queue.NewMemory(n.job.Device, n.job.Shape, queue.Pinned, queues)
+	if err != nil {
+		return nil, err
+	}
+	rings, err := queue.NewRings(n.job.Device, queues, queueDepth)
+	if err != nil {
+		return nil, errors.Join(err, memory.Free())
+	}
+	l := &link{network: n, memory: memory, rings: rings}
+	l.inbox, l.mirror = n.newRegion(memory.Inbox, l, false), n.newRegion(memory.Mirror, l, true)
+	l.wanted, l.unwant = context.WithCancel(context.Background())
+	return l, nil
+}
+
+func (l *link) Memory() *queue.Memory { return l.memory }
+
+func (l *link) Connect(_ context.Context, route subtransport.Route, talk subtransport.Talk) error {
+	n := l.network
+	l.peer = route.Peer
+	if err := l.agree(talk); err != nil {
+		return err
+	}
+	if err := l.memory.Describe(pairRegion(l.mirror, l.terms.Inbox), l.rings.Queues()); err != nil {
+		return err
+	}
+	l.attach()
+	// Neither end may call before the other answers to its label.
+	if err := talk.Swap(nil, nil); err != nil {
+		return err
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.peers[l.peer] = true
+	return nil
+}
+
+func (l *link) agree(talk subtransport.Talk) error {
+	n, t := l.network, &l.terms
+	mine := terms{
+		Version: version, Address: n.listener.Address(), Inbox: l.inbox.name(),
+		Flows: n.options.Flows, ChunkBytes: n.options.ChunkBytes, InlineBytes: n.options.InlineBytes, Timeout: n.job.Timeout,
+	}
+	if err := talk.Swap(mine, t); err != nil {
+		return err
+	}
+	if t.Version != version {
+		return fmt.Errorf("rank %d speaks version %d of tcp and rank %d version %d; use one build of multipeer", n.job.Rank, version, l.peer, t.Version)
+	}
+	if t.Flows < 1 || t.ChunkBytes < minChunk || t.InlineBytes < minInline {
+		return fmt.Errorf("rank %d offers tcp settings that are out of range", l.peer)
+	}
+	t.Flows, t.ChunkBytes, t.InlineBytes = min(t.Flows, mine.Flows), min(t.ChunkBytes, mine.ChunkBytes), min(t.InlineBytes, mine.InlineBytes)
+	t.Timeout = max(t.Timeout, mine.Timeout)
+	return nil
+}
+
+// attach hands the link to the proxy and to the listener.
+func (l *link) attach() {
+	n, p := l.network, l.network.proxy
+	p.do(func() {
+		p.regions[l.inbox.key], p.regions[l.mirror.key] = l.inbox, l.mirror
+		l.caller = newSession(l, l.rings.All)
+		l.callee, p.sessions = l.caller, append(p.sessions, l.caller)
+		if l.peer == n.job.Rank {
+			l.callee = newSession(l, make([]*queue.Ring, len(l.rings.All)))
+			p.sessions = append(p.sessions, l.callee)
+		}
+	})
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.links[uint64(l.inbox.key)] = l
+}
+
+func pairRegion(local *region, remote name) layout.Region {
+	return layout.Region{Remote: remote.Address, Keys: [layout.MaxRails]layout.Keys{{Local: local.key, Remote: remote.Key}}}
+}
+
+func (l *link) Region(local subtransport.Registration, remote json.RawMessage) (layout.Region, error) {
+	var theirs name
+	if err := json.Unmarshal(remote, &theirs); err != nil {
+		return layout.Region{}, fmt.Errorf("cannot read rank %d's key to a window: %w", l.peer, err)
+	}
+	return pairRegion(local.(registration).region, theirs), nil
+}
+
+// claim decides between two calls that cross. The lower rank lets through only the first that it learns
+// of, its own or the peer's.
+func (l *link) claim() bool {
+	return l.peer <= l.network.job.Rank || l.claimed.CompareAndSwap(false, true)
+}
+
+// dial has the sockets opened in the background.
+func (l *link) dial() {
+	l.dialing.Go(func() {
+		ctx, cancel := context.WithTimeout(l.wanted, l.network.job.Timeout)
+		defer cancel()
+		sockets, err := flow.Sockets{}, flow.ErrDuplicate
+		if l.claim() {
+			sockets, err = flow.Dial(ctx, l.terms.Address, uint64(l.terms.Inbox.Key), l.terms.Flows)
+		}
+		if errors.Is(err, flow.ErrDuplicate) {
+			<-ctx.Done()
+			err = errors.New("the peer's own call never came")
+		}
+		if err != nil {
+			err = fmt.Errorf("cannot connect: %w; unless the peer has ended, check the firewall and MULTIPEER_SOCKET_IFNAME", err)
+		}
+		l.network.proxy.do(func() { l.caller.open(sockets, err) })
+	})
+}
+
+// accept takes the sockets of the peer's call.
+func (l *link) accept(sockets flow.Sockets, err error) {
+	l.network.proxy.do(func() { l.callee.open(sockets, err) })
+	if l.callee == l.caller {
+		l.unwant()
+	}
+}
+
+func (l *link) report(cause error) { l.network.job.Fail(l.peer, cause) }
+
+func (l *link) Drain(ctx context.Context) (err error) {
+	s, p := l.caller, l.network.proxy
+	if s == nil {
+		return nil
+	}
+	p.do(func() { s.draining++ })
+	p.until(func() bool {
+		if !s.drained() {
+			if err = context.Cause(ctx); err == nil {
+				return false
+			}
+		}
+		s.draining--
+		return true
+	})
+	return err
+}
+
+func (l *link) Close() error {
+	n := l.network
+	n.mu.Lock()
+	delete(n.links, uint64(l.inbox.key))
+	n.mu.Unlock()
+	if l.caller != nil {
+		l.leave()
+	}
+	l.unwant()
+	l.dialing.Wait()
+	return errors.Join(l.rings.Free(), l.memory.Free())
+}
+
+// leave says bye and waits for the peer to hang up. Hanging up first could reset the connection, and lose
+// answers that are still on their way.
+func (l *link) leave() {
+	s, p := l.caller, l.network.proxy
+	p.do(func() { s.leaving, l.callee.leaving = true, true })
+	p.until(func() bool {
+		if s.conn != nil && time.Now().Before(l.network.farewell()) {
+			return false
+		}
+		s.detach()
+		l.callee.detach()
+		delete(p.regions, l.inbox.key)
+		delete(p.regions, l.mirror.key)
+		return true
+	})
+}
