@@ -77,11 +77,11 @@ func TestTheHostLeavesNothingBehind(t *testing.T) {
 	}
 	r := onHost(t)
 	assert.Eventually(t, func() bool { _, n := held(); return n == 0 }, time.Minute, time.Millisecond)
+	other := onHost(t)
+	words := other.alloc(8)
 	descriptors, _ := held()
 
 	// On the host Close does not wait: the kernel keeps its code and memory for as long as it runs.
-	other := onHost(t)
-	words := other.alloc(8)
 	r.ok(r.stream.Launch(r.kernel("hold"), 1, 2, words.Ptr()))
 	r.ok(r.stream.Launch(r.kernel("add"), 1, 1, r.alloc(4), uint32(1)))
 	r.ok(r.dev.Close())

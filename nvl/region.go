@@ -24,8 +24,8 @@ type region struct {
 
 // A handle lets a peer map a region in one way.
 type handle struct {
-	Memory share.Handle  `json:"memory"`
-	Ticket fdpass.Ticket `json:"ticket,omitzero"` // stands in for Memory.File
+	Memory  share.Handle    `json:"memory"`
+	Tickets []fdpass.Ticket `json:"tickets,omitempty"` // stand in for the files of its pieces
 }
 
 // newRegion allocates zeroed memory that can be exported in all the given ways.
@@ -40,9 +40,13 @@ func (c *connector) newRegion(size int, ways []Sharing) (*region, error) {
 	if err != nil {
 		return nil, err
 	}
+	return c.regionOf(memory), nil
+}
+
+func (c *connector) regionOf(memory *share.Memory) *region {
 	r := &region{owner: c, memory: memory, mapped: map[int]*share.Memory{}, offered: map[fdpass.Ticket]*os.File{}}
 	c.regions[r] = struct{}{}
-	return r, nil
+	return r
 }
 
 func (r *region) Ptr() device.Ptr { return r.memory.Ptr() }
@@ -61,9 +65,11 @@ func (r *region) export(way Sharing) (handle, error) {
 		return handle{}, err
 	}
 	h := handle{Memory: exported}
-	if file := exported.File; file != nil {
-		h.Ticket, h.Memory.File = r.owner.server.Offer(int(file.Fd())), nil
-		r.offered[h.Ticket] = file
+	for _, piece := range h.Memory.Pieces() {
+		if file := piece.File; file != nil {
+			ticket := r.owner.server.Offer(int(file.Fd()))
+			h.Tickets, piece.File, r.offered[ticket] = append(h.Tickets, ticket), nil, file
+		}
 	}
 	return h, nil
 }
@@ -79,16 +85,17 @@ func (r *region) Withdraw() {
 
 // mapPeer maps a peer's region, which must hold at least size bytes.
 func (r *region) mapPeer(ctx context.Context, peer int, h handle, size int) error {
-	if h.Memory.Size < size {
-		return fmt.Errorf("its handle is for %d bytes, not %d", h.Memory.Size, size)
+	if reach := h.Memory.Span() - h.Memory.Offset; reach < size {
+		return fmt.Errorf("its handle is for %d bytes, not %d", reach, size)
 	}
-	if h.Memory.Method == share.FD {
-		fd, err := fdpass.Fetch(ctx, h.Ticket)
+	defer h.Memory.CloseFiles()
+	pieces := h.Memory.Pieces()
+	for i, ticket := range h.Tickets[:min(len(h.Tickets), len(pieces))] {
+		fd, err := fdpass.Fetch(ctx, ticket)
 		if err != nil {
 			return err
 		}
-		h.Memory.File = os.NewFile(uintptr(fd), "peer memory")
-		defer h.Memory.File.Close()
+		pieces[i].File = os.NewFile(uintptr(fd), "peer memory")
 	}
 	memory, err := share.Import(r.owner.Device, h.Memory)
 	if err != nil {

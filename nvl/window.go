@@ -3,18 +3,23 @@ package nvl
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
+	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/share"
 	"github.com/multipeer/multipeer/internal/subtransport"
 )
 
-// A window is shared with each peer in the way that the pair's trial has proved.
+// A window is shared with each peer in the way that the pair's trial has proved. If it is the
+// caller's own buffer, whose allocator may rule that way out, another can stand in.
 type window struct {
 	*region
-	size int
-	ways []Sharing
+	size     int
+	borrowed bool
 }
 
 func (c *connector) Alloc(size int) (subtransport.Memory, error) {
@@ -28,36 +33,78 @@ func (c *connector) Alloc(size int) (subtransport.Memory, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &window{region: r, size: size, ways: ways}, nil
+	return &window{region: r, size: size}, nil
+}
+
+func (c *connector) Borrow(ptr device.Ptr, size int) (subtransport.Memory, error) {
+	memory, err := share.Borrow(c.Device, ptr, size)
+	if err != nil {
+		return nil, err
+	}
+	return &window{region: c.regionOf(memory), size: size, borrowed: true}, nil
+}
+
+// waysFor lists the ways that could serve a peer, best first. Its owner exports the window in the
+// first that works, so that is also the first that the peer finds on offer.
+func (w *window) waysFor(peer int) []Sharing {
+	c := w.owner
+	ways := []Sharing{c.result.Sharing(peer)}
+	if w.borrowed && ways[0] != Direct && c.plan.Pair(c.Rank, peer).Local {
+		for _, way := range []Sharing{FD, Fabric, IPC} {
+			if way != ways[0] && c.canUse(way) {
+				ways = append(ways, way)
+			}
+		}
+	}
+	return ways
 }
 
 func (w *window) Offer() (json.RawMessage, error) {
 	handles := map[Sharing]handle{}
-	for _, way := range w.ways {
-		h, err := w.export(way)
-		if err != nil {
-			return nil, fmt.Errorf("cannot export the window by %s: %w", way, err)
+	for _, peer := range w.owner.result.Peers() {
+		if err := w.exportFor(peer, handles); err != nil {
+			return nil, fmt.Errorf("cannot share the window with rank %d: %w", peer, err)
 		}
-		handles[way] = h
 	}
 	return json.Marshal(handles)
 }
 
+// exportFor adds a handle that serves a peer, unless there is one.
+func (w *window) exportFor(peer int, handles map[Sharing]handle) error {
+	var refusals []string
+	for _, way := range w.waysFor(peer) {
+		if _, ok := handles[way]; ok {
+			return nil
+		}
+		h, err := w.export(way)
+		if err == nil {
+			handles[way] = h
+			return nil
+		}
+		refusals = append(refusals, err.Error())
+	}
+	return errors.New(strings.Join(refusals, "; "))
+}
+
 func (w *window) Map(ctx context.Context, offers []json.RawMessage, parts []layout.Part) error {
 	for _, peer := range w.owner.result.Peers() {
-		way := w.owner.result.Sharing(peer)
-		if err := w.mapOffer(ctx, peer, way, offers[peer]); err != nil {
-			return fmt.Errorf("cannot map rank %d's part of the window by %s: %w", peer, way, err)
+		if err := w.mapOffer(ctx, peer, offers[peer]); err != nil {
+			return fmt.Errorf("cannot map rank %d's part of the window: %w", peer, err)
 		}
 		parts[peer].Mapped = uint64(w.mapped[peer].Ptr())
 	}
 	return nil
 }
 
-func (w *window) mapOffer(ctx context.Context, peer int, way Sharing, offer json.RawMessage) error {
+func (w *window) mapOffer(ctx context.Context, peer int, offer json.RawMessage) error {
 	var handles map[Sharing]handle
 	if err := json.Unmarshal(offer, &handles); err != nil {
 		return err
 	}
-	return w.mapPeer(ctx, peer, handles[way], w.size)
+	for _, way := range w.waysFor(peer) {
+		if h, ok := handles[way]; ok {
+			return w.mapPeer(ctx, peer, h, w.size)
+		}
+	}
+	return errors.New("its memory can be shared in no way that this rank allows (MULTIPEER_SHARING)")
 }

@@ -19,8 +19,9 @@ const maxCloseWait = 10 * time.Second
 // Config.Timeout if that is less, Close returns an error and the release goes on behind it. Close may be
 // called again, and then waits again.
 //
-// In a job with RDMA links it waits up to half that time for all ranks to close, because a peer's NIC
-// reports an error for a rank that is gone.
+// It waits up to half that time for all ranks to close in two cases: while a caller's buffer is still
+// registered, which the caller may free next; and in a job with network peers, whose kernels cannot
+// reach a rank that is gone.
 //
 // Memory that was shared by [nvl.IPC] may be freed only after the peers have let go of it. Where
 // they do not all close within half that time, or the transport has failed, it stays allocated until
@@ -126,14 +127,21 @@ func (t *MultiPeerTransport) leave() (unused bool) {
 		return true
 	}
 	inJob, own := t.mapper.Loans()
-	if !inJob && (t.links == nil || !t.links.Lingers()) {
+	if !inJob && !t.needsPeersToStop() {
 		return true
 	}
-	// A deadline on the step would blame the ranks that are still at work. Closing under it does not.
-	giveUp := time.AfterFunc(t.closeWait/2, func() { _ = plane.Close() })
-	defer giveUp.Stop()
-	err := plane.Agree(context.Background(), "Close", nil)
-	return err == nil || !own
+	return plane.Farewell(t.closeWait/2) || !own
+}
+
+// needsPeersToStop reports whether the peers' kernels could come to harm if this rank went first. All
+// ranks agree on it.
+func (t *MultiPeerTransport) needsPeersToStop() bool {
+	for w := range t.windows {
+		if w.borrowed {
+			return true
+		}
+	}
+	return t.view.Load().exchanged && t.links.InJob()
 }
 
 func (t *MultiPeerTransport) closeError(errs []error) error {

@@ -12,6 +12,7 @@ import (
 	"github.com/multipeer/multipeer/internal/ranktest"
 	"github.com/multipeer/multipeer/internal/stub"
 	"github.com/multipeer/multipeer/internal/stubhost"
+	"github.com/multipeer/multipeer/topology"
 	"github.com/multipeer/multipeer/transport"
 )
 
@@ -46,8 +47,11 @@ func (c *cluster) placeIn(process *stub.Process, host, localRank int) *placement
 		c.hosts[host] = stubhost.New(c.t, c.Hosts[host])
 	}
 	p := &placement{Process: process, host: c.hosts[host], localRank: localRank}
-	// Small inboxes keep the stub from filling gigabytes with zeros.
-	p.config = transport.Config{Channels: 1, StagingBytes: layout.MinStagingBytes, Logger: slog.New(slog.DiscardHandler)}
+	// Small inboxes keep the stub from filling gigabytes with zeros, and only demoted pairs need a proxy.
+	p.config = transport.Config{
+		Channels: 1, StagingBytes: layout.MinStagingBytes, Logger: slog.New(slog.DiscardHandler),
+		Peers: []int{}, Topology: topology.Settings{Networks: []topology.Transport{topology.TCP}},
+	}
 	c.ranks = append(c.ranks, p)
 	return p
 }
@@ -58,6 +62,14 @@ func (c *cluster) fill(gpus int, hosts ...int) *cluster {
 		for gpu := range gpus {
 			c.place(host, gpu)
 		}
+	}
+	return c
+}
+
+// everyNetwork lets all ranks use the networks that their hosts have.
+func (c *cluster) everyNetwork() *cluster {
+	for _, p := range c.ranks {
+		p.config.Topology.Networks = nil
 	}
 	return c
 }
@@ -114,7 +126,7 @@ func requireDemoted(r *ranktest.Rank, tr *transport.MultiPeerTransport, reason s
 	require.ElementsMatch(r, want, demotedPeers(tr), fmt.Sprint(tr.Demotions()))
 	for _, peer := range want {
 		require.Regexp(r, reason, tr.Reason(peer))
-		require.Contains(r, tr.NetworkPeers(), peer)
+		require.Same(r, tr.TCP(), tr.SubTransport(peer))
 	}
 }
 

@@ -9,10 +9,12 @@ import (
 	"time"
 
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/ibgda"
 	"github.com/multipeer/multipeer/internal/env"
 	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/internal/queue"
 	"github.com/multipeer/multipeer/nvl"
+	"github.com/multipeer/multipeer/socket"
 	"github.com/multipeer/multipeer/topology"
 )
 
@@ -44,7 +46,7 @@ type Config struct {
 	StagingBytes int
 
 	// Peers lists the network peers that Exchange connects: all if it is nil. A pair is connected when
-	// either end lists the other. Mapped peers are always connected, unless Topology rules them out.
+	// either end lists the other. Peers that the plan maps are always connected, demoted or not.
 	Peers []int
 	// SparePeers is how many more network peers can be connected later, at the call of either end: see
 	// [MultiPeerTransport.Connect]. Exchange sets their memory aside.
@@ -55,6 +57,10 @@ type Config struct {
 	// ProxySpin is how long the proxy of tcp or verbs keeps a core after traffic, before it starts to
 	// sleep: 10 ms by default. MULTIPEER_PROXY_SPIN.
 	ProxySpin time.Duration
+	// RDMA holds this rank's settings for ibgda and verbs.
+	RDMA ibgda.Options
+	// TCP holds those for tcp.
+	TCP socket.Options
 
 	// Timeout bounds New and Exchange, and is the silence after which a rank counts as lost: two
 	// minutes by default. MULTIPEER_TIMEOUT.
@@ -77,7 +83,7 @@ type Config struct {
 // resolved returns c with every default filled in. The timeouts and the logger are usable even with
 // an error, because the rank must still meet the others to tell them of it.
 func (c Config) resolved(size int) (Config, error) {
-	var errs [6]error
+	var errs [8]error
 	if c.Logger == nil {
 		c.Logger, errs[0] = env.Logger()
 	}
@@ -94,6 +100,8 @@ func (c Config) resolved(size int) (Config, error) {
 		errs[4] = fmt.Errorf("its Config has %w", err)
 	}
 	errs[5] = c.resolveNetwork(size)
+	c.RDMA, errs[6] = c.RDMA.WithEnv()
+	c.TCP, errs[7] = c.TCP.WithEnv()
 	if c.Device != nil && (c.GPU != "" || c.DeviceKind != "") {
 		return c, errors.New("its Config has a Device, and a GPU or DeviceKind too; give one or the other")
 	}

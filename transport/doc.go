@@ -4,15 +4,15 @@
 // A [MultiPeerTransport] lives in four steps:
 //
 //  1. [New] gathers every rank's facts and plans each pair.
-//  2. [MultiPeerTransport.Exchange] connects the pairs and tries each mapping.
+//  2. [MultiPeerTransport.Exchange] connects the pairs and tries each way.
 //  3. Kernels move data through [MultiPeerTransport.DeviceHandle] and the transport's windows.
 //  4. [MultiPeerTransport.Close] stops the rank's waiting kernels and releases everything.
 //
 // # Collective calls
 //
-// New, Exchange, NewWindow, [Window.Free], AllGather and Barrier are collective: all ranks make
-// them in the same order. One that fails on a rank fails on all, naming that rank and its cause. One
-// whose context ends leaves the ranks out of step, and so fails the whole transport.
+// New, Exchange, NewWindow, Register, [Window.Free], AllGather and Barrier are collective: all ranks
+// make them in the same order. One that fails on a rank fails on all, naming that rank and its cause.
+// One whose context ends leaves the ranks out of step, and so fails the whole transport.
 //
 // # Failure
 //

@@ -16,7 +16,7 @@ import (
 )
 
 func TestTwoHGXHosts(t *testing.T) {
-	newCluster(t, stub.HGX(2)).fill(8, 0, 1).exchange(func(r *ranktest.Rank, tr *transport.MultiPeerTransport) {
+	newCluster(t, stub.HGX(2)).fill(8, 0, 1).everyNetwork().exchange(func(r *ranktest.Rank, tr *transport.MultiPeerTransport) {
 		require.Equal(r, span(r.Rank/8*8, r.Rank/8*8+8), tr.NVL().Ranks())
 		for _, peer := range tr.NVLPeers() {
 			require.Equal(r, topology.LinkNVLink, tr.Link(peer))

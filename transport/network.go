@@ -2,15 +2,16 @@ package transport
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 
 	"github.com/multipeer/multipeer/bootstrap"
+	"github.com/multipeer/multipeer/ibgda"
 	"github.com/multipeer/multipeer/internal/links"
 	"github.com/multipeer/multipeer/internal/mesh"
 	"github.com/multipeer/multipeer/internal/netaddr"
 	"github.com/multipeer/multipeer/internal/subtransport"
+	"github.com/multipeer/multipeer/socket"
 	"github.com/multipeer/multipeer/topology"
 )
 
@@ -47,6 +48,26 @@ func (t *MultiPeerTransport) Queued(peer int) SubTransport {
 	return v.sub(v.links.Network(peer))
 }
 
+// IBGDA returns the sub-transport of that type, or nil if Exchange had no use for it.
+func (t *MultiPeerTransport) IBGDA() *ibgda.Transport {
+	return typed[*ibgda.Transport](t, topology.IBGDA)
+}
+
+// Verbs returns the sub-transport of that type, or nil if Exchange had no use for it.
+func (t *MultiPeerTransport) Verbs() *ibgda.Transport {
+	return typed[*ibgda.Transport](t, topology.Verbs)
+}
+
+// TCP returns the sub-transport of that type, or nil if Exchange had no use for it.
+func (t *MultiPeerTransport) TCP() *socket.Transport {
+	return typed[*socket.Transport](t, topology.TCP)
+}
+
+func typed[T SubTransport](t *MultiPeerTransport, kind topology.Transport) T {
+	sub, _ := t.view.Load().sub(kind).(T)
+	return sub
+}
+
 // newLinks returns the rank's links. Those networks that they open in Exchange are added to v.
 func (t *MultiPeerTransport) newLinks(v *view) *links.Set {
 	return links.New(t.health.life, &t.job, v.plan, links.Options{
@@ -62,7 +83,10 @@ func (t *MultiPeerTransport) newLinks(v *view) *links.Set {
 }
 
 func (t *MultiPeerTransport) openNetwork(kind topology.Transport) (SubTransport, subtransport.Network, error) {
-	return nil, nil, fmt.Errorf("%s: %w", kind, errors.ErrUnsupported)
+	if kind == topology.TCP {
+		return socket.New(&t.job, t.config.TCP)
+	}
+	return ibgda.New(&t.job, kind, t.config.RDMA)
 }
 
 // ownAddrs returns the addresses at which the control plane has found the rank.

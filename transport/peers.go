@@ -28,7 +28,7 @@ type view struct {
 	handle    layout.Handle
 }
 
-// A SubTransport connects the peers of one type: a [*self.Transport] or a [*nvl.Transport].
+// A SubTransport connects the peers of one type: a Transport of package self, nvl, ibgda or socket.
 type SubTransport interface {
 	// Type returns the type of its peers.
 	Type() topology.Transport

@@ -30,9 +30,11 @@ func TestDiscovery(t *testing.T) {
 		require.Equal(r, topology.Self, tr.Type(r.Rank))
 		require.Equal(r, topology.LinkLocal, tr.Link(r.Rank))
 		for _, peer := range others(r) {
-			require.Equal(r, tr.Facts()[r.Rank].Host, tr.Facts()[peer].Host)
+			require.Equal(r, r.Remote(peer), tr.Facts()[r.Rank].Host != tr.Facts()[peer].Host)
 			require.NotEmpty(r, tr.Reason(peer))
-			if r.Job.Device == device.Host {
+			if r.Remote(peer) {
+				require.Equal(r, ranktest.Network(), tr.Type(peer))
+			} else if r.Job.Device == device.Host {
 				require.Equal(r, topology.NVL, tr.Type(peer))
 				require.Equal(r, topology.LinkSHM, tr.Link(peer))
 			}
@@ -51,6 +53,9 @@ func TestBeforeExchange(t *testing.T) {
 		require.Nil(r, tr.SubTransport(r.Rank))
 		require.Nil(r, tr.Self())
 		require.Nil(r, tr.NVL())
+		require.Nil(r, tr.TCP())
+		require.Nil(r, tr.Queued(1-r.Rank))
+		require.ErrorIs(r, tr.Connect(r.Ctx, 1-r.Rank), transport.ErrNotExchanged)
 
 		all, err := tr.AllGather(r.Ctx, bytes.Repeat([]byte{'x'}, r.Rank+1))
 		require.NoError(r, err)
@@ -110,16 +115,17 @@ func TestRanksOutsideTheJob(t *testing.T) {
 			require.Empty(r, tr.Link(rank))
 			require.Equal(r, fmt.Sprint("the job has no rank ", rank), tr.Reason(rank))
 			require.False(r, tr.Connected(rank))
+			require.ErrorContains(r, tr.Connect(r.Ctx, rank), "the job has ranks 0 to 1")
 			require.Nil(r, tr.SubTransport(rank))
 			require.Equal(r, -1, tr.NVL().LocalRank(rank))
 		}
 	})
 }
 
-func TestNetworkPeersKeepTheirPlanAndStayUnconnected(t *testing.T) {
+func TestHostsThatTakeTurns(t *testing.T) {
 	job := ranktest.Job{Ranks: 5, Config: func(rank int) transport.Config {
 		return transport.Config{Topology: topology.Settings{HostID: fmt.Sprint("host", rank%2), Networks: []topology.Transport{topology.TCP}}}
-	}, Device: device.Host}
+	}, Device: device.Host, Paths: ranktest.Mapped}
 	ranktest.Everywhere(t, job, func(r *ranktest.Rank) {
 		tr := r.Transport()
 		near, far := [][]int{{0, 2, 4}, {1, 3}}[r.Rank%2], [][]int{{1, 3}, {0, 2, 4}}[r.Rank%2]
@@ -130,9 +136,12 @@ func TestNetworkPeersKeepTheirPlanAndStayUnconnected(t *testing.T) {
 		for _, peer := range far {
 			require.Equal(r, topology.TCP, tr.Type(peer))
 			require.Contains(r, tr.Reason(peer), "different hosts")
-			require.False(r, tr.Connected(peer))
-			require.Nil(r, tr.SubTransport(peer))
+			require.Same(r, tr.TCP(), tr.SubTransport(peer))
+			require.Same(r, tr.TCP(), tr.Queued(peer))
 		}
+		require.Equal(r, far, tr.TCP().Peers())
+		require.Nil(r, tr.IBGDA())
+		require.Nil(r, tr.Verbs())
 		verifyConnections(r, tr)
 	})
 }
@@ -156,9 +165,9 @@ func TestForcedTransportThatCannotBeHad(t *testing.T) {
 		"nvl across hosts": {func(rank int) topology.Settings {
 			return topology.Settings{Transport: topology.NVL, HostID: fmt.Sprint("host", rank/2)}
 		}, "different hosts"},
-		"tcp on one rank": {func(rank int) topology.Settings {
-			return topology.Settings{Transport: []topology.Transport{"", "", topology.TCP}[rank]}
-		}, "cannot reach rank 0 by tcp: this release of multipeer has no network transports"},
+		"tcp and nvl": {func(rank int) topology.Settings {
+			return topology.Settings{Transport: []topology.Transport{"", topology.NVL, topology.TCP}[rank]}
+		}, "rank 2 asks for tcp"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			ranktest.NoLeaks(t)
@@ -243,7 +252,8 @@ func TestCallersDeviceServesTwoTransportsAndStaysOpen(t *testing.T) {
 		dev, err := device.Open(device.Options{Kind: r.Job.Device})
 		require.NoError(r, err)
 		defer func() { require.NoError(r, dev.Close()) }()
-		a, b := r.New(transport.Config{Device: dev}), r.New(transport.Config{Device: dev})
+		r.Job.Config = func(int) transport.Config { return transport.Config{Device: dev} }
+		a, b := r.New(r.Config()), r.New(r.Config())
 		var both errgroup.Group
 		both.Go(func() error { return a.Exchange(r.Ctx) })
 		both.Go(func() error { return b.Exchange(r.Ctx) })

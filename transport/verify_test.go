@@ -27,7 +27,9 @@ func others(r *ranktest.Rank) []int {
 }
 
 // onOneGPU is a job in which every pair is mapped on any machine.
-func onOneGPU(ranks int) ranktest.Job { return ranktest.Job{Ranks: ranks, GPU: "0"} }
+func onOneGPU(ranks int) ranktest.Job {
+	return ranktest.Job{Ranks: ranks, GPU: "0", Paths: ranktest.Mapped}
+}
 
 func decode[T any](raw []byte) T {
 	one := make([]T, 1)
@@ -55,7 +57,7 @@ func write[T any](r *ranktest.Rank, tr *transport.MultiPeerTransport, address ui
 func stamp(from, to int) uint64 { return 1<<63 | uint64(from)<<32 | uint64(to) }
 
 // verifyConnections is collective. It checks that the ends of each pair agree, that kernels are told
-// what the host is, and that inboxes and a window carry data between all connected pairs.
+// what the host is, and that inboxes and a window carry data between all mapped pairs.
 func verifyConnections(r *ranktest.Rank, tr *transport.MultiPeerTransport) {
 	r.Helper()
 	verifySymmetry(r, tr)
@@ -98,10 +100,17 @@ func verifyTables(r *ranktest.Rank, tr *transport.MultiPeerTransport) []layout.P
 		require.Equal(r, tr.Type(rank), types[peer.Type])
 		require.EqualValues(r, slices.Index(set, rank), peer.NVLRank)
 		require.Equal(r, tr.Plan().Pair(tr.Rank(), rank).Atomics, peer.NativeAtomics)
-		require.Equal(r, slices.Contains(set, rank), tr.Connected(rank))
+		require.Equal(r, slices.Contains(set, rank), tr.Connected(rank) && !peer.Queued)
 		for _, address := range []uint64{peer.Inbox, peer.Outbox, peer.State} {
 			require.Equal(r, tr.Connected(rank), address != 0)
 			require.Zero(r, address%layout.Align)
+		}
+		if tr.Queued(rank) == nil {
+			require.False(r, peer.Queued)
+		} else if queued := read[layout.Peer](r, tr, h.QueuedPeers, tr.Size())[rank]; peer.Queued {
+			require.Equal(r, peer, queued)
+		} else {
+			require.Equal(r, []any{tr.Queued(rank).Type(), peer.NVLRank, true}, []any{types[queued.Type], queued.NVLRank, queued.Queued})
 		}
 	}
 	return peers
@@ -137,14 +146,15 @@ func basesOf(r *ranktest.Rank, tr *transport.MultiPeerTransport, w *transport.Wi
 	return bases
 }
 
-// verifyWindow has each rank write its own word among the last of every part of a fresh window.
+// verifyWindow has each rank write its own word among the last of every mapped part of a fresh window.
 func verifyWindow(r *ranktest.Rank, tr *transport.MultiPeerTransport, w *transport.Window) {
 	arg, words := decode[layout.Window](w.KernelArg()), uint64(w.Size()-8*tr.Size())
 	require.Equal(r, []uint64{uint64(w.Ptr()), uint64(w.Size()), handleOf(r, tr).State}, []uint64{arg.Local, arg.Bytes, arg.Owner})
 	want := make([]uint64, tr.Size())
-	for rank, base := range basesOf(r, tr, w) {
-		if require.Equal(r, tr.Connected(rank), base != 0); base != 0 {
-			write(r, tr, base+words+8*uint64(tr.Rank()), stamp(tr.Rank(), rank))
+	for rank, part := range read[layout.Part](r, tr, arg.Parts, tr.Size()) {
+		require.Equal(r, tr.Queued(rank) != nil, part.Region.Remote != 0)
+		if require.Equal(r, tr.NVL().LocalRank(rank) >= 0, part.Mapped != 0); part.Mapped != 0 {
+			write(r, tr, part.Mapped+words+8*uint64(tr.Rank()), stamp(tr.Rank(), rank))
 			want[rank] = stamp(rank, tr.Rank())
 		}
 	}

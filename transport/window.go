@@ -22,6 +22,7 @@ type Window struct {
 	transport *MultiPeerTransport
 	serial    int // counts the transport's windows, so it is equal on all ranks
 	arg       layout.Window
+	borrowed  bool // the memory is the caller's
 	freed     atomic.Bool
 
 	memory subtransport.Memory
@@ -42,7 +43,21 @@ type windowOffer struct {
 // works. A window is a device allocation on each rank and a mapping on each of its peers, so a few
 // large ones cost less than many small ones.
 func (t *MultiPeerTransport) NewWindow(ctx context.Context, bytes int) (*Window, error) {
-	w := &Window{transport: t}
+	return t.addWindow(ctx, "NewWindow", &Window{transport: t}, bytes)
+}
+
+// Register makes a window of the caller's own buffer, and leaves its bytes as they are. It is
+// collective in the manner of NewWindow, and [Window.Free] undoes it.
+//
+// The buffer is on the rank's device, and starts on a multiple of 16 anywhere in an allocation, such as
+// a framework's. It must stay allocated until Free or Close has returned. Mapped peers see its whole
+// allocation, which must be shareable: from cuMemAlloc, from cuMemCreate with a handle type and in any
+// number of segments, or from [device.Device.Alloc]. If not, all ranks get an error with the cause.
+func (t *MultiPeerTransport) Register(ctx context.Context, buffer device.Ptr, bytes int) (*Window, error) {
+	return t.addWindow(ctx, "Register", &Window{transport: t, borrowed: true, arg: layout.Window{Local: uint64(buffer)}}, bytes)
+}
+
+func (t *MultiPeerTransport) addWindow(ctx context.Context, step string, w *Window, bytes int) (*Window, error) {
 	err := t.collective(ctx, t.config.WaitTimeout, func(ctx context.Context) error {
 		v, err := t.ready()
 		if err != nil {
@@ -50,7 +65,7 @@ func (t *MultiPeerTransport) NewWindow(ctx context.Context, bytes int) (*Window,
 		}
 		t.lastWindow++
 		w.serial, w.arg.Owner, t.windows[w] = t.lastWindow, v.handle.State, struct{}{}
-		if err := w.connect(ctx, bytes); err != nil {
+		if err := w.connect(ctx, step, bytes); err != nil {
 			if undoErr := w.release(ctx); undoErr != nil {
 				t.job.Log.Debug("what is left of a failed window stays until Close", "error", undoErr)
 			}
@@ -64,13 +79,13 @@ func (t *MultiPeerTransport) NewWindow(ctx context.Context, bytes int) (*Window,
 	return w, nil
 }
 
-func (w *Window) connect(ctx context.Context, bytes int) error {
+func (w *Window) connect(ctx context.Context, step string, bytes int) error {
 	t := w.transport
-	mine, err := w.allocate(bytes)
+	mine, err := w.prepare(bytes)
 	if w.memory != nil {
 		defer w.memory.Withdraw()
 	}
-	offers, err := control.Gather(ctx, t.job.Plane, "NewWindow", mine, err)
+	offers, err := control.Gather(ctx, t.job.Plane, step, mine, err)
 	if err != nil {
 		return err
 	}
@@ -90,13 +105,37 @@ func (w *Window) connect(ctx context.Context, bytes int) error {
 	return t.job.Plane.Agree(ctx, "map a window", err)
 }
 
-func (w *Window) allocate(bytes int) (offer windowOffer, err error) {
-	t := w.transport
-	if w.memory, err = t.mapper.Alloc(bytes); err == nil {
-		w.parts, err = t.job.Device.Alloc(len(layout.Bytes(layout.Part{})) * t.Size())
+// partAlignment lets kernels copy between equal offsets of two parts in vectors.
+const partAlignment = 16
+
+// obtain gets this rank's part.
+func (w *Window) obtain(bytes int) (err error) {
+	mapper, buffer := w.transport.mapper, w.Ptr()
+	switch {
+	case !w.borrowed:
+		if w.memory, err = mapper.Alloc(bytes); err != nil {
+			return fmt.Errorf("cannot allocate a window of %d bytes: %w", bytes, err)
+		}
+		return nil
+	case buffer%partAlignment != 0:
+		err = fmt.Errorf("the address must be a multiple of %d", partAlignment)
+	default:
+		w.memory, err = mapper.Borrow(buffer, bytes)
 	}
 	if err != nil {
-		return offer, fmt.Errorf("cannot allocate a window of %d bytes: %w", bytes, err)
+		return fmt.Errorf("cannot register %d bytes at %v: %w", bytes, buffer, err)
+	}
+	return nil
+}
+
+// prepare makes this rank's part ready for its peers.
+func (w *Window) prepare(bytes int) (offer windowOffer, err error) {
+	t := w.transport
+	if err := w.obtain(bytes); err != nil {
+		return offer, err
+	}
+	if w.parts, err = t.job.Device.Alloc(len(layout.Bytes(layout.Part{})) * t.Size()); err != nil {
+		return offer, fmt.Errorf("cannot allocate a window's table: %w", err)
 	}
 	w.arg.Local, w.arg.Bytes, w.arg.Parts = uint64(w.memory.Ptr()), uint64(bytes), uint64(w.parts.Ptr())
 	offer.Bytes = bytes
@@ -125,8 +164,9 @@ func (w *Window) Handle() devicehandle.Window {
 // KernelArg returns the bytes of [Window.Handle], so that the window itself can be given to a launch.
 func (w *Window) KernelArg() []byte { return w.Handle().KernelArg() }
 
-// Free releases the window. It is collective, and first waits for the kernels that every rank has
-// launched through its device. A second call does nothing. Close frees all windows that are left.
+// Free releases the window, or gives a registered buffer back. It is collective, and first waits for
+// the kernels that every rank has launched through its device, and for their puts. A second call does
+// nothing. Close frees all windows that are left.
 func (w *Window) Free(ctx context.Context) error {
 	t := w.transport
 	if w.freed.Load() {

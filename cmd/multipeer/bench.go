@@ -50,8 +50,8 @@ func (a *app) benchCommand() *cobra.Command {
 			}
 			return job[bench.Report]{
 				app: a, flags: &flags, print: printBench,
-				prepare: func(ranks int, config *transport.Config) error {
-					options.Configure(config)
+				prepare: func(rank, ranks int, config *transport.Config) error {
+					options.Configure(config, rank, ranks)
 					return options.Validate(ranks)
 				},
 				work: func(ctx context.Context, t *transport.MultiPeerTransport, progress func(string, float64)) (*bench.Report, error) {

@@ -64,8 +64,6 @@ func printCheck(p *ui.Printer, r *check.Report) {
 
 func pairResult(pair check.Pair) ui.Text {
 	switch {
-	case pair.Bytes == 0:
-		return ui.Bad.Text("not connected")
 	case pair.Wrong > 0:
 		return ui.Bad.Text("WRONG DATA")
 	case !pair.OK:

@@ -60,7 +60,7 @@ type job[R any] struct {
 	*app
 	flags *jobFlags
 	// prepare, if not nil, checks the job's own flags and adjusts the transport to them.
-	prepare func(ranks int, config *transport.Config) error
+	prepare func(rank, ranks int, config *transport.Config) error
 	work    func(ctx context.Context, t *transport.MultiPeerTransport, progress func(string, float64)) (*R, error)
 	// verdict returns the report's complaint, or "".
 	verdict func(*R) string
@@ -127,7 +127,7 @@ func (j job[R]) runRank(ctx context.Context, config transport.Config, finish fun
 	}
 	defer boot.Close()
 	rank := boot.Rank()
-	if err := j.fit(boot.Size(), &config); err != nil {
+	if err := j.fit(rank, boot.Size(), &config); err != nil {
 		return finish(rank, nil, err)
 	}
 	config.Topology.HostID = cmp.Or(j.flags.hosts.ID(rank, boot.Size()), config.Topology.HostID)
@@ -147,13 +147,13 @@ func (j job[R]) runRank(ctx context.Context, config transport.Config, finish fun
 }
 
 // fit checks the flags against the job's size, and adjusts the transport to them.
-func (j job[R]) fit(ranks int, config *transport.Config) error {
+func (j job[R]) fit(rank, ranks int, config *transport.Config) error {
 	err := j.flags.hosts.Split(ranks)
 	if j.sized && j.flags.ranks != ranks {
 		err = fmt.Errorf("-n is %d, but this process is one of the %d ranks that a launcher started; leave -n out", j.flags.ranks, ranks)
 	}
 	if err == nil && j.prepare != nil {
-		err = j.prepare(ranks, config)
+		err = j.prepare(rank, ranks, config)
 	}
 	if err != nil {
 		return badInput(err)

@@ -34,7 +34,7 @@ func (j job[R]) launch(ctx context.Context, config transport.Config) (*R, error)
 	if err != nil {
 		return nil, err
 	}
-	if err := j.fit(local.Ranks, &config); err != nil {
+	if err := j.fit(0, local.Ranks, &config); err != nil {
 		return nil, err
 	}
 	if _, err := env.Logger(); err != nil { // Also warns of unknown variables, which the ranks then need not.

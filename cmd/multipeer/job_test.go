@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -49,24 +50,24 @@ func TestCheckForPeople(t *testing.T) {
 func TestSavedFactsPlanTheSameJob(t *testing.T) {
 	for _, line := range []string{"check --hosts 2", "run -n 4 --hosts 2 SELF check", "run -n 4 SELF check --hosts 2"} {
 		facts := filepath.Join(t.TempDir(), "facts.json")
-		checked := start(t, line, "--json", "--save-facts", facts).wait().document(t, exitFailure)
-		assert.Equal(t, false, checked["ok"])
+		checked := start(t, line, "--json", "--save-facts", facts).wait().document(t, exitOK)
 		planned := invoke(t, "", "plan", facts, "--json").document(t, exitOK)["transport"].([]any)
 		require.Len(t, checked["pairs"], 16)
 		for i, pair := range checked["pairs"].([]any) {
-			assert.Subset(t, pair, map[string]any{"transport": planned[i/4].([]any)[i%4], "ok": i/4/2 == i%4/2}, line)
+			assert.Subset(t, pair, map[string]any{"transport": planned[i/4].([]any)[i%4], "ok": true, "bytes": 1048576.0}, line)
+			assert.Equal(t, i/4/2 != i%4/2, !slices.Contains([]any{"self", "nvl"}, pair.(map[string]any)["transport"]), line)
 		}
 	}
 }
 
 func TestFailuresAreToldOnce(t *testing.T) {
 	for line, want := range map[string]string{
-		"check --transport tcp":                       "by tcp",
-		"check --transport nvl --hosts 2":             "cannot reach rank",
-		"check --save-facts /dev/full":                "rank 0.*--save-facts.*no space",
-		"CUDA_VISIBLE_DEVICES= check --device cuda":   "(?i)cuda|GPU",
-		"bench put --hosts 2":                         "rank 1 is not connected",
-		"bench put --max-size 8 --plot /dev/full -n1": "no space",
+		"MULTIPEER_NETWORK=verbs check --transport tcp": "allows only the networks",
+		"check --transport nvl --hosts 2":               "cannot reach rank",
+		"check --save-facts /dev/full":                  "rank 0.*--save-facts.*no space",
+		"CUDA_VISIBLE_DEVICES= check --device cuda":     "(?i)cuda|GPU",
+		"MULTIPEER_NETWORK=none bench put --hosts 2":    "cannot reach rank 1",
+		"bench put --max-size 8 --plot /dev/full -n1":   "no space",
 	} {
 		got := start(t, line, "--json").wait()
 		doc := got.document(t, exitFailure)

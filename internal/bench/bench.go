@@ -28,7 +28,8 @@ type session struct {
 	benchmark
 	t         *transport.MultiPeerTransport
 	runner    *kernels.Runner
-	last      int // rank
+	last      int  // rank
+	mapped    bool // whether rank 0 maps the last
 	maxBlocks int
 }
 
@@ -64,14 +65,8 @@ func Run(ctx context.Context, t *transport.MultiPeerTransport, o Options) (*Repo
 }
 
 func (s *session) prepare(ctx context.Context, largest bytesize.Size) (err error) {
-	if s.t.Rank() == 0 {
-		pair, reason := s.t.Plan().Pair(0, s.last), s.t.Reason(s.last)
-		if !s.t.Connected(s.last) {
-			return fmt.Errorf("rank %d is not connected: this build of multipeer has no %s transport (%s)", s.last, pair.Transport, reason)
-		}
-		if s.Strict && pair.Demoted {
-			return fmt.Errorf("rank %d was demoted from its planned transport: %s", s.last, reason)
-		}
+	if s.t.Rank() == 0 && s.Strict && s.t.Plan().Pair(0, s.last).Demoted {
+		return fmt.Errorf("rank %d was demoted from its planned transport: %s", s.last, s.t.Reason(s.last))
 	}
 	// The host hands out memory that it does not have, and kills whoever then touches it.
 	info, windows := s.t.Device().Info(), uint64(2)
@@ -81,6 +76,12 @@ func (s *session) prepare(ctx context.Context, largest bytesize.Size) (err error
 	if windows*uint64(largest) > info.Memory {
 		return fmt.Errorf("%d windows of %v do not fit the %d MiB of %s; lower the largest size", windows, largest, info.Memory>>20, info.Name)
 	}
+	// Only its ends know whether the pair was demoted.
+	mapped, err := kernels.Share(ctx, s.t, s.t.Queued(s.last) == nil)
+	if err != nil {
+		return err
+	}
+	s.mapped = mapped[0]
 	if s.runner, err = kernels.NewRunner(ctx, s.t, int(largest)); err != nil {
 		return err
 	}
@@ -110,7 +111,7 @@ func (s *session) row(ctx context.Context, bytes int, least time.Duration) (Row,
 	if row.Wrong, err = s.verify(ctx, bytes); err != nil {
 		return Row{}, err
 	}
-	if s.kernel == kernels.Put {
+	if s.kernel == kernels.Put && s.mapped {
 		row.MemcpyGBps, err = s.memcpyRate(ctx, bytes)
 	}
 	return row, err

@@ -13,8 +13,8 @@ import (
 )
 
 func job(ranks int, o Options) ranktest.Job {
-	return ranktest.Job{Ranks: ranks, Mode: ranktest.Goroutines, Config: func(int) (c transport.Config) {
-		o.Configure(&c)
+	return ranktest.Job{Ranks: ranks, Mode: ranktest.Goroutines, Config: func(rank int) (c transport.Config) {
+		o.Configure(&c, rank, ranks)
 		return c
 	}}
 }
@@ -31,7 +31,7 @@ func TestOddSizesOverSeveralBlocks(t *testing.T) {
 				row := report.Rows[1]
 				assert.Equal(r, [3]int{300_002, 2, 3}, [3]int{row.Bytes, row.Blocks, row.Threads})
 				assert.InEpsilon(r, 300.002, row.GBps*row.Microseconds, 1e-9)
-				assert.Equal(r, b.name == "put", report.HasMemcpy())
+				assert.Equal(r, b.name == "put" && r.Job.Paths == ranktest.Mapped, report.HasMemcpy())
 			})
 		})
 	}

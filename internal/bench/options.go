@@ -100,8 +100,13 @@ func (o Options) Validate(ranks int) error {
 	return nil
 }
 
-// Configure gives a transport the channel and the signal that each block needs.
-func (o Options) Configure(c *transport.Config) {
+// Configure gives a rank's transport the channel and the signal that each block needs. With so many
+// channels a peer takes much memory, so of the network pairs it connects only the one that is timed.
+func (o Options) Configure(c *transport.Config, rank, ranks int) {
+	c.Peers = []int{}
+	if rank == 0 {
+		c.Peers = []int{ranks - 1}
+	}
 	c.Channels = cmp.Or(o.Blocks, wholeGPUBlocks)
 	c.Signals = c.Channels
 }

@@ -8,7 +8,6 @@ import (
 
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/kernels"
-	"github.com/multipeer/multipeer/topology"
 )
 
 // The least that is worth a block of its own.
@@ -40,9 +39,9 @@ func (s *session) agreeOnBlocks(ctx context.Context) error {
 	whole := min(info.SMs, wholeGPUBlocks)
 	if s.twoSided {
 		// Each block waits for its twin, so where the ranks share a device both grids must fit it.
-		link := s.t.Plan().Pair(0, s.last).Link
+		// Ranks on pretended hosts can share one too, so the link does not tell.
 		grids := 1
-		if link == topology.LinkSameGPU || link == topology.LinkSHM {
+		if facts := s.t.Facts(); facts[0].GPU == facts[s.last].GPU {
 			grids = 2
 		}
 		fit, err := s.runner.ResidentBlocks(s.kernel, s.shape(int(s.MaxSize)))

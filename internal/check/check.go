@@ -4,10 +4,12 @@ package check
 import (
 	"context"
 	"fmt"
+	"strings"
 	"structs"
 	"time"
 
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/ibgda"
 	"github.com/multipeer/multipeer/internal/kernels"
 	"github.com/multipeer/multipeer/topology"
 	"github.com/multipeer/multipeer/transport"
@@ -43,6 +45,7 @@ type span struct {
 type tally struct {
 	Bytes, Wrong int64   // received from it
 	GBps         float64 // put to it
+	NICs         string  // this rank's that lead to it
 }
 
 // rankResult is what each rank contributes to the report.
@@ -60,7 +63,7 @@ type checker struct {
 	peers     []tally
 }
 
-// Run checks an exchanged transport of the default shape. It is collective. A pair that fails shows
+// Run checks an exchanged transport of the default Config. It is collective. A pair that fails shows
 // in the report; after an error the caller must abort the transport.
 func Run(ctx context.Context, t *transport.MultiPeerTransport, o Options) (*Report, error) {
 	info := t.Device().Info()
@@ -108,16 +111,15 @@ func Run(ctx context.Context, t *transport.MultiPeerTransport, o Options) (*Repo
 // round sends to the rank that is `distance` ahead, and receives from the one as far behind.
 func (c *checker) round(ctx context.Context, pass, distance int) error {
 	rank, size := c.t.Rank(), c.t.Size()
-	to, from := c.ifConnected((rank+distance)%size), c.ifConnected((rank+size-distance)%size)
+	to, from := (rank+distance)%size, (rank+size-distance)%size
 	seed := func(from, to int) uint64 { return uint64((pass*size+from)*size + to) }
-	if to >= 0 {
-		if err := c.putBulk(ctx, to, seed(rank, to)); err != nil {
-			return fmt.Errorf("put to rank %d: %w", to, err)
-		}
+	if err := c.putBulk(ctx, to, seed(rank, to)); err != nil {
+		return fmt.Errorf("put to rank %d: %w", to, err)
 	}
+	c.peers[to].NICs = c.nics(to)
 	calls, err := c.runner.Run(ctx, kernels.Check, callShape,
 		c.runner.Dst, c.runner.Src, to, from, span{offset: c.bulkBytes, bytes: callBytes}, seed(from, rank))
-	if err != nil || from < 0 {
+	if err != nil {
 		return err
 	}
 	// The sender's signal came after its bulk put.
@@ -127,11 +129,15 @@ func (c *checker) round(ctx context.Context, pass, distance int) error {
 	return err
 }
 
-func (c *checker) ifConnected(peer int) int {
-	if c.t.Connected(peer) {
-		return peer
+// nics names the ports that really carry the data to a peer, which need not be the planned ones.
+func (c *checker) nics(peer int) string {
+	var names []string
+	if rdma, ok := c.t.SubTransport(peer).(*ibgda.Transport); ok {
+		for _, rail := range rdma.Rails(peer) {
+			names = append(names, rail.NIC.String())
+		}
 	}
-	return -1
+	return strings.Join(names, ",")
 }
 
 // putBulk makes all of the round's data, and puts the bulk of it several times.
@@ -163,12 +169,9 @@ func pairs(plan *topology.Plan, results []rankResult) (all []Pair) {
 		for to, receiver := range results {
 			planned := plan.Pair(from, to)
 			pair := Pair{
-				From: from, To: to, Transport: planned.Transport, Link: planned.Link,
+				From: from, To: to, Transport: planned.Transport, Link: planned.Link, NIC: sender.Peers[to].NICs,
 				Reason: plan.Reason(from, to), Demoted: planned.Demoted,
 				Bytes: receiver.Peers[from].Bytes, Wrong: receiver.Peers[from].Wrong, GBps: sender.Peers[to].GBps,
-			}
-			if planned.NIC != nil {
-				pair.NIC = planned.NIC.String()
 			}
 			all = append(all, pair)
 		}

@@ -1,7 +1,6 @@
 package check
 
 import (
-	"fmt"
 	"testing"
 	"time"
 
@@ -12,7 +11,6 @@ import (
 	"github.com/multipeer/multipeer/internal/kernels"
 	"github.com/multipeer/multipeer/internal/ranktest"
 	"github.com/multipeer/multipeer/topology"
-	"github.com/multipeer/multipeer/transport"
 )
 
 func run(r *ranktest.Rank, o Options) *Report {
@@ -30,6 +28,10 @@ func TestEveryPairCarriesData(t *testing.T) {
 		for i, p := range report.Pairs {
 			assert.Equal(r, [2]int{i / 3, i % 3}, [2]int{p.From, p.To})
 			assert.Equal(r, p.From == p.To, p.Transport == topology.Self)
+			if p.From == r.Rank {
+				assert.Equal(r, r.Remote(p.To), p.Transport == ranktest.Network())
+				assert.Equal(r, p.Link == topology.LinkRoCE || p.Link == topology.LinkInfiniBand, p.NIC != "")
+			}
 			assert.EqualValues(r, report.Passes*perPass, p.Bytes)
 			assert.Positive(r, p.GBps)
 		}
@@ -63,22 +65,6 @@ func TestOneWrongByteIsPinnedOnItsPair(t *testing.T) {
 			})
 		})
 	}
-}
-
-// Rank 1 is on another host, so ranks 0 and 2 have rounds in which they only send or only receive.
-func TestNetworkPairsAreNotOK(t *testing.T) {
-	job := ranktest.Job{Ranks: 3, Config: func(rank int) transport.Config {
-		return transport.Config{Topology: topology.Settings{HostID: fmt.Sprint(rank % 2)}}
-	}}
-	ranktest.Run(t, job, func(r *ranktest.Rank) {
-		report := run(r, Options{})
-		assert.False(r, report.OK)
-		for _, p := range report.Pairs {
-			assert.Equal(r, p.From%2 == p.To%2, p.OK, "%+v", p)
-			assert.Equal(r, p.OK, p.Bytes > 0, "%+v", p)
-		}
-		assert.Equal(r, "not connected: this build of multipeer has no tcp transport", report.Pairs[1].Error)
-	})
 }
 
 func TestADemotionThatOneRankSawFailsAStrictCheck(t *testing.T) {

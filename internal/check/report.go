@@ -24,7 +24,7 @@ type Pair struct {
 	To        int                `json:"to"`
 	Transport topology.Transport `json:"transport"`
 	Link      topology.Link      `json:"link"`
-	NIC       string             `json:"nic,omitempty"` // From's
+	NIC       string             `json:"nic,omitempty"` // From's, as a comma list
 	Reason    string             `json:"reason"`
 	Bytes     int64              `json:"bytes"` // moved and verified
 	Wrong     int64              `json:"wrong"` // how many of them differed
@@ -49,8 +49,6 @@ func (r *Report) judge(strict bool) {
 	for i := range r.Pairs {
 		p := &r.Pairs[i]
 		switch {
-		case p.Bytes == 0:
-			p.Error = fmt.Sprintf("not connected: this build of multipeer has no %s transport", p.Transport)
 		case p.Wrong > 0:
 			p.Error = fmt.Sprintf("%d of %d bytes were wrong", p.Wrong, p.Bytes)
 		case p.Demoted && strict:

@@ -108,6 +108,16 @@ func (p *Plane) Verdict(ctx context.Context) error {
 	return p.Err()
 }
 
+// Farewell reports whether all ranks have come to call it. It gives up, with no verdict, when patience
+// runs out or another rank has left or wants another step. Only Close may follow.
+func (p *Plane) Farewell(patience time.Duration) (all bool) {
+	// A deadline on the step would blame the ranks that are still at work. Closing under it does not.
+	giveUp := time.AfterFunc(patience, p.mesh.Close)
+	defer giveUp.Stop()
+	_, err := p.mesh.AllGather(context.Background(), mesh.Farewell, nil)
+	return err == nil
+}
+
 // Close leaves the job in good order. It is not collective, returns in bounded time whatever the
 // other ranks do, and may be called again. It always returns nil.
 func (p *Plane) Close() error {

@@ -17,6 +17,8 @@ func TestABI(t *testing.T) {
 		// CUDA 13's header has moved on to a version of the other that drivers before 12.8 lack.
 		abitest.Table[Driver]("MemImportFabric", "EventElapsedTime"),
 		abitest.Func[func(*float32, Event, Event)]("*PFN_cuEventElapsedTime_v2000{}"),
+		abitest.Func[func(Stream, Ptr, uint32, uint32)]("cuStreamWriteValue32_v2"),
+		abitest.Func[func(Stream, Ptr, uint64, uint32)]("cuStreamWriteValue64_v2"),
 		abitest.Struct[Location]("CUmemLocation", "Type", "type", "Ordinal", "id"),
 		abitest.Struct[AllocationProp]("CUmemAllocationProp", "Type", "type", "HandleTypes", "requestedHandleTypes",
 			"Location", "location", "RDMACapable", "allocFlags.gpuDirectRDMACapable"),
@@ -57,6 +59,21 @@ func TestABI(t *testing.T) {
 		"CU_MEM_LOCATION_TYPE_DEVICE":                     LocationDevice,
 		"CU_MEM_ACCESS_FLAGS_PROT_READWRITE":              AccessReadWrite,
 		"CU_MEM_ALLOC_GRANULARITY_MINIMUM":                GranularityMinimum,
+
+		"CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING": AttrWritesOrdering,
+		"CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED":               AttrDMABuf,
+		"CU_MEMHOSTREGISTER_PORTABLE":                         HostRegisterPortable,
+		"CU_MEMHOSTREGISTER_DEVICEMAP":                        HostRegisterDeviceMap,
+		"CU_MEMHOSTREGISTER_IOMEMORY":                         HostRegisterIOMemory,
+		"CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD":                 RangeDMABuf,
+		"CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX":  FlushCurrentContext,
+		"CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER":            ScopeOwner,
+		"CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER":            ScopeOwner,
+
+		"CU_POINTER_ATTRIBUTE_MEMORY_TYPE":                PointerMemoryType,
+		"CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL":             PointerOrdinal,
+		"CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE": PointerLegacyIPC,
+		"CU_MEMORYTYPE_DEVICE":                            MemoryDevice,
 
 		"CUDA_ERROR_INVALID_VALUE":               ErrInvalidValue,
 		"CUDA_ERROR_OUT_OF_MEMORY":               ErrOutOfMemory,

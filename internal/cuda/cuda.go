@@ -45,6 +45,11 @@ type Driver struct {
 	MemHostGetDevicePointer func(p *Ptr, host unsafe.Pointer, flags uint32) error    `c:"cuMemHostGetDevicePointer_v2"`
 	MemFreeHost             func(p unsafe.Pointer) error                             `c:"cuMemFreeHost"`
 
+	MemHostRegister   func(p unsafe.Pointer, size uint64, flags uint32) error                         `c:"cuMemHostRegister_v2"`
+	MemHostUnregister func(p unsafe.Pointer) error                                                    `c:"cuMemHostUnregister"`
+	MemGetRangeHandle func(handle unsafe.Pointer, p Ptr, size uint64, kind int32, flags uint64) error `c:"cuMemGetHandleForAddressRange"`
+	FlushRDMAWrites   func(target, scope int32) error                                                 `c:"cuFlushGPUDirectRDMAWrites"`
+
 	// Not cuMemcpyAsync, which takes an address that it does not know for the host's, and crashes.
 	MemcpyToDevice func(dst Ptr, src unsafe.Pointer, n uint64, s Stream) error `c:"cuMemcpyHtoDAsync_v2"`
 	MemcpyToHost   func(dst unsafe.Pointer, src Ptr, n uint64, s Stream) error `c:"cuMemcpyDtoHAsync_v2"`
@@ -58,6 +63,11 @@ type Driver struct {
 	MemMap                      func(p Ptr, size, offset uint64, a Allocation, flags uint64) error      `c:"cuMemMap"`
 	MemUnmap                    func(p Ptr, size uint64) error                                          `c:"cuMemUnmap"`
 	MemSetAccess                func(p Ptr, size uint64, desc *AccessDesc, count uint64) error          `c:"cuMemSetAccess"`
+
+	PointerGetAttribute func(value unsafe.Pointer, attr int32, p Ptr) error `c:"cuPointerGetAttribute"`
+	MemGetAddressRange  func(base *Ptr, size *uint64, p Ptr) error          `c:"cuMemGetAddressRange_v2"`
+	MemRetain           func(a *Allocation, p Ptr) error                    `c:"cuMemRetainAllocationHandle"`
+	MemGetProperties    func(p *AllocationProp, a Allocation) error         `c:"cuMemGetAllocationPropertiesFromHandle"`
 
 	MemExport func(handle unsafe.Pointer, a Allocation, kind int32, flags uint64) error `c:"cuMemExportToShareableHandle"`
 	// A descriptor is passed in place of the pointer, and a fabric handle through it.
@@ -76,6 +86,8 @@ type Driver struct {
 	StreamIsCapturing  func(s Stream, status *int32) error `c:"cuStreamIsCapturing"`
 	StreamBeginCapture func(s Stream, mode int32) error    `c:"cuStreamBeginCapture_v2"`
 	StreamEndCapture   func(s Stream, g *Graph) error      `c:"cuStreamEndCapture"`
+
+	StreamCreateWithPriority func(s *Stream, flags uint32, priority int32) error `c:"cuStreamCreateWithPriority"`
 
 	EventCreate      func(e *Event, flags uint32) error        `c:"cuEventCreate"`
 	EventDestroy     func(e Event) error                       `c:"cuEventDestroy_v2"`
@@ -102,6 +114,7 @@ type Driver struct {
 	FuncGetParamInfo func(f Function, index uint64, offset, size *uint64) error `c:"cuFuncGetParamInfo,optional"`
 
 	errorString func(status int32, text **byte) int32
+	hot         hotSymbols
 }
 
 // Open binds the library at path. It does not call Init.
@@ -111,7 +124,7 @@ func Open(path string) (*Driver, error) {
 		return nil, err
 	}
 	d := new(Driver)
-	if err := errors.Join(lib.Func(&d.errorString, "cuGetErrorString"), lib.Bind(d, d.failed)); err != nil {
+	if err := errors.Join(lib.Func(&d.errorString, "cuGetErrorString"), lib.Bind(d, d.failed), d.hot.bind(lib)); err != nil {
 		return nil, errors.Join(err, lib.Close())
 	}
 	return d, nil

@@ -25,6 +25,8 @@ const (
 	AttrVirtualMemory       = 102
 	AttrFDHandles           = 103
 	AttrRDMAWithVMM         = 110
+	AttrWritesOrdering      = 118
+	AttrDMABuf              = 124
 	AttrFabricHandles       = 128
 	AttrMPSEnabled          = 133
 )
@@ -35,6 +37,14 @@ const (
 	FuncStaticShared     = 1
 	FuncLocalBytes       = 3
 	FuncMaxDynamicShared = 8
+)
+
+// Values of CUpointer_attribute, and of the first one's CUmemorytype.
+const (
+	PointerMemoryType = 2
+	PointerOrdinal    = 9
+	PointerLegacyIPC  = 10
+	MemoryDevice      = 2
 )
 
 // Values of CUjit_option.
@@ -63,6 +73,16 @@ const (
 	LocationDevice     = 1
 	AccessReadWrite    = 3
 	GranularityMinimum = 0
+)
+
+// Values for the calls that concern a NIC.
+const (
+	HostRegisterPortable  = 1
+	HostRegisterDeviceMap = 2
+	HostRegisterIOMemory  = 4
+	RangeDMABuf           = 1
+	FlushCurrentContext   = 0
+	ScopeOwner            = 100 // of AttrWritesOrdering, and of a flush
 )
 
 // A Location is a CUmemLocation.

@@ -47,19 +47,40 @@ func (m *memory) malloc(size int) error {
 	return nil
 }
 
-// mapAllocation gives physical memory an address, and this GPU access to it there.
-func (m *memory) mapAllocation(a cuda.Allocation, bytes int) error {
-	cu, size := m.dev.cu, uint64(bytes)
+// A segment is physical memory, all of it.
+type segment struct {
+	physical cuda.Allocation
+	size     int
+}
+
+// mapSegments gives segments one range of addresses, and this GPU access to them there.
+func (m *memory) mapSegments(segments ...segment) error {
+	cu, size := m.dev.cu, uint64(0)
+	for _, s := range segments {
+		size += uint64(s.size)
+	}
 	if err := cu.MemAddressReserve(&m.ptr, size, 0, 0, 0); err != nil {
 		return err
 	}
 	m.undo.add(func() error { return cu.MemAddressFree(m.ptr, size) })
-	if err := cu.MemMap(m.ptr, size, 0, a, 0); err != nil {
+	next := m.ptr
+	for _, s := range segments {
+		if err := m.mapSegment(next, s); err != nil {
+			return err
+		}
+		next += cuda.Ptr(s.size)
+	}
+	return nil
+}
+
+func (m *memory) mapSegment(at cuda.Ptr, s segment) error {
+	cu, size := m.dev.cu, uint64(s.size)
+	if err := cu.MemMap(at, size, 0, s.physical, 0); err != nil {
 		return err
 	}
-	m.undo.add(func() error { return cu.MemUnmap(m.ptr, size) })
+	m.undo.add(func() error { return cu.MemUnmap(at, size) })
 	access := cuda.AccessDesc{Location: m.dev.location(), Flags: cuda.AccessReadWrite}
-	if err := cu.MemSetAccess(m.ptr, size, &access, 1); err != nil {
+	if err := cu.MemSetAccess(at, size, &access, 1); err != nil {
 		return fmt.Errorf("GPU %d cannot reach the memory: %w", m.dev.Ordinal, err)
 	}
 	return nil

@@ -2,7 +2,6 @@ package cudadev
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"slices"
 	"unsafe"
@@ -23,8 +22,10 @@ type allocation struct {
 	memory
 	key      string // in the library's registry
 	size     int
+	virtual  bool // the memory is a mapping of physical, and not from cuMemAlloc
 	physical cuda.Allocation
-	kinds    int32 // of handle that physical was made for; 0 if the memory is from cuMemAlloc
+	kinds    int32 // of handle that physical was made for
+	pooled   bool  // the memory is neither, as from cuMemAllocAsync: no other GPU or process can reach it
 }
 
 func (d *primary) Space() string { return d.lib.space }
@@ -65,9 +66,13 @@ func (d *primary) AllocShared(size int, methods []driver.Method) (driver.Shared,
 	if err != nil {
 		return nil, explainFabric(a.kinds, err)
 	}
-	d.retain()
-	a.key = d.lib.direct.Add(a)
-	return a, nil
+	return a.enlist(), nil
+}
+
+func (a *allocation) enlist() *allocation {
+	a.dev.retain()
+	a.key = a.dev.lib.direct.Add(a)
+	return a
 }
 
 func (a *allocation) allocate(size int) error {
@@ -88,8 +93,9 @@ func (a *allocation) allocate(size int) error {
 	if err := cu.MemCreate(&a.physical, uint64(a.size), &prop, 0); err != nil {
 		return err
 	}
+	a.virtual = true
 	a.undo.add(func() error { return cu.MemRelease(a.physical) })
-	return a.mapAllocation(a.physical, a.size)
+	return a.mapSegments(segment{a.physical, a.size})
 }
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
@@ -121,7 +127,9 @@ func (a *allocation) Export(method driver.Method) (driver.Handle, error) {
 		case method == driver.Direct:
 			h.Data = []byte(a.key)
 			return nil
-		case method == driver.IPC && a.kinds == 0:
+		case a.pooled:
+			return errPooled
+		case method == driver.IPC && !a.virtual:
 			h.Data = ipc.Bytes[:]
 			return cu.IPCGetMemHandle(&ipc, a.ptr)
 		case kind == cuda.HandleFabric:
@@ -130,7 +138,7 @@ func (a *allocation) Export(method driver.Method) (driver.Handle, error) {
 		case kind == cuda.HandleFD:
 			return cu.MemExport(unsafe.Pointer(&fd), a.physical, kind, 0)
 		}
-		return driver.NoMethod("this allocation", method)
+		return driver.NoMethod(a.origin(), method)
 	})
 	if fd >= 0 {
 		unix.CloseOnExec(int(fd))
@@ -142,73 +150,9 @@ func (a *allocation) Export(method driver.Method) (driver.Handle, error) {
 	return h, err
 }
 
-func (d *primary) Import(h driver.Handle) (driver.Memory, error) {
-	if h.Method == driver.Direct {
-		return d.importDirect(h)
+func (a *allocation) origin() string {
+	if a.virtual {
+		return "virtual memory that was not created for such a handle"
 	}
-	if h.Method != driver.FD && len(h.Data) != len(cuda.FabricHandle{}) {
-		return nil, fmt.Errorf("the handle has %d bytes, not %d", len(h.Data), len(cuda.FabricHandle{}))
-	}
-	m := &memory{dev: d}
-	return m, d.build(&m.undo, func() (err error) {
-		var physical cuda.Allocation
-		switch h.Method {
-		case driver.IPC:
-			return m.openIPC(cuda.IPCHandle{Bytes: [64]byte(h.Data)})
-		case driver.FD:
-			err = d.cu.MemImportFD(&physical, h.File.Fd(), cuda.HandleFD)
-		case driver.Fabric:
-			err = explainFabric(cuda.HandleFabric, d.cu.MemImportFabric(&physical, (*cuda.FabricHandle)(h.Data), cuda.HandleFabric))
-		default:
-			err = driver.NoMethod("GPU memory", h.Method)
-		}
-		if err != nil {
-			return err
-		}
-		m.undo.add(func() error { return d.cu.MemRelease(physical) })
-		return m.mapAllocation(physical, h.Size)
-	})
-}
-
-func (m *memory) openIPC(h cuda.IPCHandle) error {
-	if err := m.dev.cu.IPCOpenMemHandle(&m.ptr, h, cuda.IPCLazyPeerAccess); err != nil {
-		return err
-	}
-	m.undo.add(func() error { return m.dev.cu.IPCCloseMemHandle(m.ptr) })
-	return nil
-}
-
-// A borrowed mapping is of an allocation in this process.
-type borrowed struct {
-	memory
-	from *allocation
-}
-
-func (b *borrowed) Close() error { return errors.Join(b.memory.Close(), b.from.Close()) }
-
-func (d *primary) importDirect(h driver.Handle) (driver.Memory, error) {
-	a, err := d.lib.direct.Retain(string(h.Data))
-	if err != nil {
-		return nil, err
-	}
-	b := &borrowed{memory: memory{dev: d, ptr: a.ptr}, from: a}
-	err = d.build(&b.undo, func() error {
-		switch {
-		case h.Size != a.size:
-			return driver.WrongSize(h, a.size)
-		case a.dev == d:
-			return nil
-		case a.kinds != 0: // a mapping of its own leaves the owner's untouched, whatever happens to it
-			return b.mapAllocation(a.physical, a.size)
-		}
-		// Access is never disabled again: the context's other users may rely on it too.
-		if err := d.cu.CtxEnablePeerAccess(a.dev.ctx, 0); !errors.Is(err, cuda.ErrPeerAlreadyEnabled) {
-			return err
-		}
-		return nil
-	})
-	if err != nil {
-		return nil, errors.Join(err, a.Close())
-	}
-	return b, nil
+	return "memory from cuMemAlloc"
 }

@@ -67,6 +67,7 @@ type Peer struct{ Visible, Access, Atomics bool }
 type Device interface {
 	io.Closer
 	Sharer
+	NICPartner
 
 	Info() Info
 	GPUs() ([]Info, error)
@@ -84,6 +85,7 @@ type Device interface {
 	NewStream() (Stream, error)
 	WrapStream(handle uintptr) (Stream, error)
 	NewEvent() (Event, error)
+	NewMover() (Mover, error)
 
 	Load(image []byte) (Module, error)
 	Compile(ctx context.Context, src Source) (Module, error)

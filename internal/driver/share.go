@@ -23,6 +23,36 @@ type Handle struct {
 	Size   int      `json:"size"` // as allocated, which may be more than was asked for
 	Data   []byte   `json:"data,omitempty"`
 	File   *os.File `json:"-"` // for FD alone; it travels apart, and whoever holds it closes it
+
+	// Borrowed memory starts at Offset in its first allocation, and may go on through others.
+	Offset int      `json:"offset,omitempty"`
+	Rest   []Handle `json:"rest,omitempty"`
+}
+
+// Pieces returns h and the rest, in the order of their addresses.
+func (h *Handle) Pieces() []*Handle {
+	pieces := []*Handle{h}
+	for i := range h.Rest {
+		pieces = append(pieces, &h.Rest[i])
+	}
+	return pieces
+}
+
+// Span returns the size of all pieces together.
+func (h *Handle) Span() (size int) {
+	for _, piece := range h.Pieces() {
+		size += piece.Size
+	}
+	return size
+}
+
+// CloseFiles closes the descriptors of all pieces.
+func (h *Handle) CloseFiles() {
+	for _, piece := range h.Pieces() {
+		if piece.File != nil {
+			_ = piece.File.Close() // nothing was written through it
+		}
+	}
 }
 
 // A Sharer shares memory with other devices.
@@ -33,6 +63,10 @@ type Sharer interface {
 	Space() string
 	// AllocShared returns zeroed memory that can be exported by Direct and by each of methods.
 	AllocShared(size int, methods []Method) (Shared, error)
+	// Borrow returns the allocations that hold a range of the caller's own memory, end to end. Closing
+	// them leaves that memory as it was.
+	Borrow(ptr uint64, size int) ([]Shared, error)
+	// Import maps all of a handle's pieces, end to end.
 	Import(Handle) (Memory, error)
 }
 

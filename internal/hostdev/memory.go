@@ -17,15 +17,20 @@ import (
 
 var (
 	space  = rand.Text()
-	direct driver.Registry[[]byte]
+	direct driver.Registry[mapping]
 )
+
+type mapping struct {
+	bytes   []byte
+	foreign bool // the caller's own, which the caller unmaps
+}
 
 // memory is one device's reference to a mapping.
 type memory struct {
-	dev   *Device
-	key   string // in direct
-	bytes []byte
-	file  *os.File // if it can be exported by descriptor
+	mapping
+	dev  *Device
+	key  string   // in direct
+	file *os.File // if it can be exported by descriptor
 }
 
 func (m *memory) Ptr() uint64 { return uint64(uintptr(unsafe.Pointer(&m.bytes[0]))) }
@@ -33,10 +38,11 @@ func (m *memory) Ptr() uint64 { return uint64(uintptr(unsafe.Pointer(&m.bytes[0]
 func (m *memory) Close() error {
 	var err error
 	if m.file != nil {
+		exportable.Delete(m)
 		err = m.file.Close()
 	}
 	return errors.Join(err, m.dev.retire(func() error {
-		if direct.Release(m.key) {
+		if direct.Release(m.key) && !m.foreign {
 			return unix.Munmap(m.bytes)
 		}
 		return nil
@@ -48,11 +54,15 @@ func (d *Device) mmap(fd, size, flags int) (*memory, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("mmap", err)
 	}
-	return &memory{dev: d, key: direct.Add(b), bytes: b}, nil
+	return d.adopt(mapping{bytes: b}), nil
 }
 
-// Alloc implements [driver.Device].
-func (d *Device) Alloc(size int) (driver.Memory, error) { return d.AllocShared(size, nil) }
+func (d *Device) adopt(m mapping) *memory { return &memory{mapping: m, dev: d, key: direct.Add(m)} }
+
+// Alloc implements [driver.Device]. As on a GPU, other processes can come to map the memory.
+func (d *Device) Alloc(size int) (driver.Memory, error) {
+	return d.AllocShared(size, []driver.Method{driver.FD})
+}
 
 // AllocHost implements [driver.Device].
 func (d *Device) AllocHost(size int) (driver.Memory, []byte, error) {
@@ -100,6 +110,7 @@ func (d *Device) AllocShared(size int, methods []driver.Method) (driver.Shared, 
 		return nil, errors.Join(err, file.Close())
 	}
 	m.file = file
+	exportable.Store(m, nil)
 	return m, nil
 }
 
@@ -109,28 +120,39 @@ func (m *memory) Export(method driver.Method) (driver.Handle, error) {
 	case method == driver.Direct:
 		h.Data = []byte(m.key)
 	case method == driver.FD && m.file != nil:
-		fd, err := unix.FcntlInt(m.file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
-		if err != nil {
-			return h, os.NewSyscallError("dup", err)
-		}
-		h.File = os.NewFile(uintptr(fd), m.file.Name())
+		var err error
+		h.File, err = dup(m.file)
+		return h, err
+	case method == driver.FD && m.foreign:
+		return h, &driver.NotSupportedError{What: "other processes can map only host memory that comes from Device.Alloc"}
 	default:
 		return h, driver.NoMethod("this allocation", method)
 	}
 	return h, nil
 }
 
+func dup(file *os.File) (*os.File, error) {
+	fd, err := unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("dup", err)
+	}
+	return os.NewFile(uintptr(fd), file.Name()), nil
+}
+
 // Import implements [driver.Sharer].
 func (d *Device) Import(h driver.Handle) (driver.Memory, error) {
+	if len(h.Rest) > 0 {
+		return nil, errors.New("the host device's memory is always in one piece")
+	}
 	switch h.Method {
 	case driver.Direct:
 		b, err := direct.Retain(string(h.Data))
 		if err != nil {
 			return nil, err
 		}
-		m := &memory{dev: d, key: string(h.Data), bytes: b}
-		if len(b) != h.Size {
-			return nil, errors.Join(driver.WrongSize(h, len(b)), m.Close())
+		m := &memory{mapping: b, dev: d, key: string(h.Data)}
+		if len(m.bytes) != h.Size {
+			return nil, errors.Join(driver.WrongSize(h, len(m.bytes)), m.Close())
 		}
 		return m, nil
 	case driver.FD:
@@ -181,4 +203,9 @@ func guard(f func()) (err error) {
 	}()
 	f()
 	return nil
+}
+
+// NewMover implements [driver.Device].
+func (*Device) NewMover() (driver.Mover, error) {
+	return nil, &driver.NotSupportedError{What: "the host device's memory needs no staging"}
 }

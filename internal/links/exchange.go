@@ -35,18 +35,14 @@ func (s *Set) Exchange(ctx context.Context, tables Tables, localErr error) (err 
 	if s.cards, err = control.Gather(ctx, s.Plane, "Exchange", mine, localErr); err != nil {
 		return err
 	}
-	if !slices.ContainsFunc(s.cards, func(c card) bool { return c.Door != nil }) {
+	if !s.InJob() {
 		return nil
 	}
 	// A talk ends on its caller only after both ends have published, so this step ends them all.
 	if err := s.Plane.Agree(ctx, "connect network peers", s.callAll(ctx)); err != nil {
 		return err
 	}
-	localErr = s.prepareSpares()
-	open := s.pool.opened()
-	rdma, err := control.Gather(ctx, s.Plane, "prepare spare links", open[topology.IBGDA] != nil || open[topology.Verbs] != nil, localErr)
-	s.lingers = slices.Contains(rdma, true)
-	return err
+	return s.Plane.Agree(ctx, "prepare spare links", s.prepareSpares())
 }
 
 func (s *Set) openDoor() (_ *talk.Card, err error) {
@@ -65,7 +61,8 @@ func (s *Set) wanted(peer int) bool {
 	if s.nvlRank(peer) >= 0 {
 		return s.options.QueueMapped
 	}
-	return s.cards[s.Rank].lists(peer) || s.cards[peer].lists(s.Rank)
+	// A program has no cause to list a peer that it expects to be mapped.
+	return s.Plan().Pair(s.Rank, peer).Demoted || s.cards[s.Rank].lists(peer) || s.cards[peer].lists(s.Rank)
 }
 
 // callAll calls the wanted peers among the half of the job that follows this rank. The others call it.

@@ -51,7 +51,6 @@ type Set struct {
 	nvlRanks []int
 	door     *talk.Door
 	cards    []card
-	lingers  bool
 
 	mu        sync.Mutex
 	links     map[int]link
@@ -94,9 +93,10 @@ func (s *Set) Network(peer int) topology.Transport {
 	return s.links[peer].kind
 }
 
-// Lingers reports whether the job may have a link that fails when one end closes before the other: a
-// NIC cannot tell a peer that has left from one that is lost. All ranks agree on it.
-func (s *Set) Lingers() bool { return s.lingers }
+// InJob reports whether any rank could have a link. All ranks agree on it.
+func (s *Set) InJob() bool {
+	return slices.ContainsFunc(s.cards, func(c card) bool { return c.Door != nil })
+}
 
 // Possible reports whether the rank could ever have a link.
 func (s *Set) Possible() bool { return s.options.QueueMapped || len(s.nvlRanks) < s.Plan().Size() }

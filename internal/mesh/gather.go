@@ -15,6 +15,12 @@ const (
 	batchSize = 1 << 20 // a frame holds one block, or as many as fit in this
 )
 
+// Farewell names an all-gather that a rank may make last, to wait for the others before it closes. Where
+// they make another in its place, it fails without a verdict: leaving first is no fault.
+const Farewell = "Close"
+
+var errStillAtWork = errors.New("other ranks are in another collective call")
+
 // A wait is one round of a pending collective.
 type wait struct {
 	step   string
@@ -126,6 +132,9 @@ func (m *Mesh) receive(ctx context.Context, w *wait, limit int) ([][]byte, error
 			b := inbox[0]
 			w.from.inbox = slices.Delete(inbox, 0, 1)
 			m.mu.Unlock()
+			if b.step == Farewell && w.step != Farewell {
+				continue // that rank is leaving, and the news of it will end this wait
+			}
 			return b.blocks, m.check(b, w, limit)
 		}
 		failed, err := m.fault != nil, m.departedBefore(w.step)
@@ -154,6 +163,8 @@ func (m *Mesh) receive(ctx context.Context, w *wait, limit int) ([][]byte, error
 // when any two ranks differ, no rank finishes.
 func (m *Mesh) check(b batch, w *wait, limit int) error {
 	switch {
+	case b.step != w.step && w.step == Farewell:
+		return errStillAtWork
 	case b.step != w.step:
 		m.fail(w.from.blame(fmt.Sprintf("called %q where rank %d called %q; all ranks must make the same collective calls in the same order",
 			b.step, m.rank, w.step)))

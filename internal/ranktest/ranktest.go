@@ -45,6 +45,7 @@ type Job struct {
 	Mode   Mode        // Goroutines by default
 	Device device.Kind // the host by default; without a GPU, CUDA skips the test
 	GPU    string      // of all ranks, where the device is CUDA; by default each takes its own
+	Paths  Paths       // Mapped by default
 	// Config gives each rank's Config. Its device and logger are filled in if it has none.
 	Config func(rank int) transport.Config
 	// Timeout bounds each rank's context: a minute by default.
@@ -64,6 +65,7 @@ type Rank struct {
 func Run(t *testing.T, job Job, body func(*Rank)) {
 	t.Helper()
 	job.Mode, job.Device, job.Timeout = cmp.Or(job.Mode, Goroutines), cmp.Or(job.Device, device.Host), cmp.Or(job.Timeout, time.Minute)
+	job.Paths = cmp.Or(job.Paths, Mapped)
 	call := nextCall(t)
 	if wanted, isChild := os.LookupEnv(callVariable); isChild {
 		if call == wanted {
@@ -83,20 +85,31 @@ func Run(t *testing.T, job Job, body func(*Rank)) {
 	}
 }
 
-// Each runs body as the given number of ranks, in a subtest for each device and mode.
+// Each runs body as the given number of ranks, in a subtest for each variant: see [Everywhere].
 func Each(t *testing.T, ranks int, body func(*Rank)) {
 	t.Helper()
 	Everywhere(t, Job{Ranks: ranks}, body)
 }
 
-// Everywhere runs the job in a subtest for each device and mode, or for those that it names.
+// Everywhere runs the job in a subtest for each device, mode and kind of paths, or for those that it
+// names. To save time, jobs with network peers run in one mode.
 func Everywhere(t *testing.T, job Job, body func(*Rank)) {
 	t.Helper()
 	for _, kind := range []device.Kind{device.Host, device.CUDA} {
-		for _, mode := range []Mode{Goroutines, Processes} {
-			if one := job; cmp.Or(job.Device, kind) == kind && cmp.Or(job.Mode, mode) == mode {
-				one.Device, one.Mode = kind, mode
-				t.Run(fmt.Sprint(kind, "-", mode), func(t *testing.T) { Run(t, one, body) })
+		if cmp.Or(job.Device, kind) != kind {
+			continue
+		}
+		for _, paths := range job.variants() {
+			one, modes, suffix := job, []Mode{Goroutines, Processes}, ""
+			if paths != Mapped {
+				modes, suffix = modes[:1], fmt.Sprint("-", paths)
+			}
+			if job.Mode != "" {
+				modes = []Mode{job.Mode}
+			}
+			for _, mode := range modes {
+				one.Device, one.Mode, one.Paths = kind, mode, paths
+				t.Run(fmt.Sprint(kind, "-", mode, suffix), func(t *testing.T) { Run(t, one, body) })
 			}
 		}
 	}
@@ -137,6 +150,7 @@ func (r *Rank) Config() transport.Config {
 			config.GPU = cmp.Or(config.GPU, r.Job.GPU)
 		}
 	}
+	r.place(&config.Topology)
 	if config.Logger == nil {
 		config.Logger = slog.New(slog.NewTextHandler(r.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
 	}

@@ -68,6 +68,9 @@ type Mapper interface {
 
 	// Alloc returns zeroed memory that every connected peer can map. It is not collective.
 	Alloc(size int) (Memory, error)
+	// Borrow does the same with the caller's own buffer, which Free leaves alone. Its Offer fails if a
+	// peer cannot map it.
+	Borrow(ptr device.Ptr, size int) (Memory, error)
 
 	// Loans tells of mappings that do not keep their memory alive, so that its owner may call Free only
 	// after its peers have called Unmap: whether the job has any, on which all ranks agree, and whether

@@ -1,3 +1,5 @@
 // A CUDA driver for tests: the calls that internal/cuda binds, over shared memory.
 #include "kernels.h"
+#include "pointers.h"
+#include "rdma.h"
 #include "sharing.h"
