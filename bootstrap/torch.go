@@ -14,7 +14,6 @@ import (
 	"github.com/multipeer/multipeer/internal/netaddr"
 	"github.com/multipeer/multipeer/internal/rendezvous"
 	"github.com/multipeer/multipeer/internal/torchstore"
-	"github.com/multipeer/multipeer/internal/wire"
 )
 
 const (
@@ -80,8 +79,9 @@ func (a address) meetAtMasterPort(ctx context.Context, r rendezvous.Rank) (rende
 		return rendezvous.Result{}, a.explain(ctx, r, err)
 	}
 	isStore := errors.New("the port holds a store")
-	met, err := rendezvous.Attend(ctx, r, func(ctx context.Context, failed error) (rendezvous.Root, error) {
-		if errors.Is(failed, wire.ErrForeign) && a.holdsStore(ctx) {
+	met, err := rendezvous.Attend(ctx, r, func(ctx context.Context, _ error) (rendezvous.Root, error) {
+		// The store is asked for first, since it meets a greeting with silence, and rank 0 hangs up on the question.
+		if a.holdsStore(ctx) {
 			return rendezvous.Root{}, isStore
 		}
 		return a.root(), nil

@@ -15,8 +15,8 @@ import (
 	"github.com/multipeer/multipeer/internal/netaddr"
 )
 
-// A modelStore serves the part of TCPStore's protocol that multipeer uses. The tests of tests/ run the
-// real one.
+// A modelStore serves the part of TCPStore's protocol that multipeer uses. To run the real one, use
+// go test -tags torchrun ./tests.
 type modelStore struct {
 	port    int
 	mu      sync.Mutex
@@ -67,6 +67,7 @@ func (s *modelStore) serve(conn net.Conn) {
 	number := func() uint64 { return binary.LittleEndian.Uint64(read(8)) }
 	text := func() string { return string(read(number())) }
 	if string(read(5)) != "\x00\xce\xf7\x85\x3c" {
+		_, _ = io.Copy(io.Discard, conn) // the real one neither answers a stranger nor hangs up
 		return
 	}
 	for ok {
