@@ -16,15 +16,15 @@ import (
 	"github.com/multipeer/multipeer/internal/check"
 )
 
-func TestTransportUnderLaunchers(t *testing.T) {
-	each(t, jobs(1, 2), func(t *testing.T, j job) {
-		o := j.play(t, "tests", "-test.v", "-test.run=^TestRank")
-		for rank := range j.size() {
-			require.Contains(t, o.stdout, fmt.Sprintf("--- PASS: TestRankMovesData/rank%d ", rank))
-		}
-		// Only there does the launcher give no way to pass a secret.
-		require.Equal(t, j.name == "srun-none", strings.Contains(o.stderr, "the job has no secret"), o)
-	})
+func TestTransportUnderLaunchers(t *testing.T) { each(t, jobs(1, 2), testTransport) }
+
+func testTransport(t *testing.T, j job) {
+	o := j.play(t, "tests", "-test.v", "-test.run=^TestRank")
+	for rank := range j.size() {
+		require.Contains(t, o.stdout, fmt.Sprintf("--- PASS: TestRankMovesData/rank%d ", rank))
+	}
+	// Only there does the launcher give no way to pass a secret.
+	require.Equal(t, j.name == "srun-none", strings.Contains(o.stderr, "the job has no secret"), o)
 }
 
 func TestCommandUnderLaunchers(t *testing.T) {
@@ -32,7 +32,7 @@ func TestCommandUnderLaunchers(t *testing.T) {
 	out, err := exec.CommandContext(t.Context(), "go", "build", "-o", command, "../cmd/multipeer").CombinedOutput()
 	require.NoError(t, err, "%s", out)
 
-	each(t, jobs(1), func(t *testing.T, j job) {
+	each(t, jobs(1, 2), func(t *testing.T, j job) {
 		o := j.run(t, nil, command, "check", "--json")
 		require.NoError(t, o.err, o)
 		var report check.Report
