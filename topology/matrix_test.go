@@ -125,6 +125,10 @@ func TestMatrixOfManyDevices(t *testing.T) {
 		}
 		assert.Equal(t, nicName == "NIC%d", len(m.Warnings) == 1, "only a missing legend is warned of: %q", m.Warnings)
 	}
+	apart := bigMatrix(16, "NIC%d")
+	glued := replace(apart, `NIC(8|9)[ \t]+NIC(9|10)[ \t]+NIC`, "NIC${1}NIC${2}NIC")
+	require.Contains(t, glued, "NIC8NIC9NIC10")
+	assert.Equal(t, mustRead(t, apart), mustRead(t, glued))
 }
 
 func TestOnlyTheFirstMatrixIsRead(t *testing.T) {
