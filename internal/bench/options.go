@@ -17,6 +17,8 @@ import (
 const (
 	MaxSize    = 64 * bytesize.GiB
 	MaxThreads = 1024
+	// With more, the ping-pong kernels would have too few registers to keep their state.
+	maxRoundTripThreads = 512
 
 	// wholeGPUBlocks is the most blocks that Blocks = 0 can mean. The channels are counted before
 	// the GPU is known.
@@ -94,6 +96,8 @@ func (o Options) Validate(ranks int) error {
 		return fmt.Errorf("the largest size, %v, is above the limit of %v", o.MaxSize, MaxSize)
 	case o.Blocks < 0 || o.Blocks > kernels.MaxBlocks:
 		return fmt.Errorf("%d blocks: use 1 to %d, or 0 for the whole GPU", o.Blocks, kernels.MaxBlocks)
+	case o.Name == "pingpong" && o.Threads > maxRoundTripThreads:
+		return fmt.Errorf("%d threads: pingpong takes at most %d", o.Threads, maxRoundTripThreads)
 	case o.Threads < 0 || o.Threads > MaxThreads:
 		return fmt.Errorf("%d threads: use 1 to %d, or 0 to pick by size", o.Threads, MaxThreads)
 	}

@@ -24,6 +24,9 @@ func (s *session) shape(bytes int) kernels.Shape {
 		worth = hostBlockBytes
 	}
 	shape := kernels.CopyShape(info, min(s.maxBlocks, (bytes+worth-1)/worth))
+	if s.roundTrip() {
+		shape.Threads = min(shape.Threads, maxRoundTripThreads)
+	}
 	// Threads with nothing to move only slow the block's barriers: one for every 8 bytes, in warps.
 	shape.Threads = cmp.Or(s.Threads, min(shape.Threads, (bytes+255)/256*32))
 	if s.NoScratch || s.roundTrip() {

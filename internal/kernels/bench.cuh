@@ -12,69 +12,81 @@ MULTIPEER_FN Status meet(const Block& block, const Peer& peer) {
   return sent ? peer.consume(block, block.id()) : sent;
 }
 
-#define MULTIPEER_BENCH_KERNEL(name)                                                      \
-  extern "C" __global__ void __launch_bounds__(1024)                                      \
+#define MULTIPEER_BENCH_KERNEL(name, threads)                                             \
+  extern "C" __global__ void __launch_bounds__(threads)                                   \
       name(Handle h, Result* results, Window dst, Window src, int64_t rank, size_t bytes, \
            int64_t count)
 
-MULTIPEER_BENCH_KERNEL(mp_put) {
+MULTIPEER_BENCH_KERNEL(mp_put, 1024) {
   const auto block = with_scratch(this_block());
   const Peer peer = h.peer(rank);
   const Channel channel = peer.channel(block.id());
   const Range part = block.share(bytes);
-  results[block.id()].time(count, [&](int64_t) {
+  results[block.id()].time(count, [&] {
     const Status status = channel.put_async(block, dst, part.offset, src, part.offset, part.bytes);
     return status ? peer.flush(block) : status;
   });
 }
 
-MULTIPEER_BENCH_KERNEL(mp_get) {
+MULTIPEER_BENCH_KERNEL(mp_get, 1024) {
   const auto block = with_scratch(this_block());
   const Peer peer = h.peer(rank);
   const Channel channel = peer.channel(block.id());
   const Range part = block.share(bytes);
-  results[block.id()].time(count, [&](int64_t) {
+  results[block.id()].time(count, [&] {
     const Status status = channel.get_async(block, dst, part.offset, src, part.offset, part.bytes);
     return status ? peer.flush(block) : status;
   });
 }
 
-MULTIPEER_BENCH_KERNEL(mp_sendrecv) {
+MULTIPEER_BENCH_KERNEL(mp_sendrecv, 1024) {
   const auto block = with_scratch(this_block());
   const Peer peer = h.peer(rank);
   const Channel channel = peer.channel(block.id());
   const Range part = block.share(bytes);
   if (!results[block.id()].ok(meet(block, peer))) return;
-  results[block.id()].time(count, [&](int64_t) {
+  results[block.id()].time(count, [&] {
     return h.rank() < rank ? channel.send(block, src.data() + part.offset, part.bytes)
                            : channel.recv(block, dst.data() + part.offset, part.bytes);
   });
 }
 
-MULTIPEER_BENCH_KERNEL(mp_pingpong_sendrecv) {
-  const Block block = this_block();
-  const Peer peer = h.peer(rank);
-  const Channel channel = peer.channel(block.id());
-  const Range part = block.share(bytes);
-  if (!results[block.id()].ok(meet(block, peer))) return;
-  results[block.id()].time(2 * count, [&](int64_t i) {
-    return (i & 1) == (h.rank() > rank) ? channel.send(block, src.data() + part.offset, part.bytes)
-                                        : channel.recv(block, dst.data() + part.offset, part.bytes);
+// Times `count` round trips. The other rank takes the first serve, and returns the last, untimed.
+template <class Hit, class Take>
+MULTIPEER_FN void rally(Result& result, bool serves, int64_t count, Hit hit, Take take) {
+  if (!serves && !result.ok(take())) return;
+  result.time(serves ? count : count - 1, [&] {
+    const Status sent = hit();
+    return sent ? take() : sent;
   });
+  if (!serves) result.ok(hit());
 }
 
-MULTIPEER_BENCH_KERNEL(mp_pingpong_putsignal) {
+MULTIPEER_BENCH_KERNEL(mp_pingpong_sendrecv, 512) {
   const Block block = this_block();
   const Peer peer = h.peer(rank);
   const Channel channel = peer.channel(block.id());
   const Range part = block.share(bytes);
   if (!results[block.id()].ok(meet(block, peer))) return;
-  results[block.id()].time(2 * count, [&](int64_t i) {
-    return (i & 1) == (h.rank() > rank)
-               ? channel.put_signal(block, dst, part.offset, src, part.offset, part.bytes,
-                                    Signal::add(block.id()))
-               : peer.consume(block, block.id());
-  });
+  rally(
+      results[block.id()], h.rank() < rank, count,
+      [&] { return channel.send(block, src.data() + part.offset, part.bytes); },
+      [&] { return channel.recv(block, dst.data() + part.offset, part.bytes); });
+}
+
+MULTIPEER_BENCH_KERNEL(mp_pingpong_putsignal, 512) {
+  const Block block = this_block();
+  const Peer peer = h.peer(rank);
+  const Channel channel = peer.channel(block.id());
+  const Range part = block.share(bytes);
+  const Signal signal = Signal::add(block.id());
+  if (!results[block.id()].ok(meet(block, peer))) return;
+  rally(
+      results[block.id()], h.rank() < rank, count,
+      [&] {
+        return channel.put_signal(block, dst, part.offset, src, part.offset, part.bytes, signal);
+      },
+      [&] { return peer.consume(block, block.id()); });
 }
 
 // Gives the address at which a rank's part of a window is mapped here, or 0.

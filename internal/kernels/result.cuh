@@ -27,15 +27,14 @@ struct Result {
 #endif
   }
 
-  // Times `count` calls of step(i), and ends at the first that fails.
+  // Times `count` calls of step(), and ends at the first that fails.
   template <class Step>
   MULTIPEER_FN void time(int64_t count, Step step) {
     const uint64_t start = now_ns();
+    Status last;
     MULTIPEER_NO_UNROLL
-    for (int64_t i = 0; i < count; i++) {
-      if (!ok(step(i))) return;
-    }
-    if (threadIdx.x == 0) {
+    for (int64_t left = count; left > 0 && last; --left) last = step();
+    if (ok(last) && threadIdx.x == 0) {
       end_ns = now_ns();
       start_ns = start;
     }

@@ -17,8 +17,10 @@ import "structs"
 //   - Every request is one 64-byte block: a write (with one data segment, or 1 to 28 inline bytes),
 //     a read, a fetch-add or a compare-swap. None is empty or longer than [MaxRequestBytes].
 //   - Requests up to the index in word 1 of the doorbell record (big-endian, low 16 bits) are ready.
+//     The last of them is signalled.
 //   - They take effect at the peer in order: none becomes visible there, and no read looks at memory,
-//     before all earlier writes and atomics of that queue are visible.
+//     before all earlier writes and atomics of that queue are visible. But a write of over 16 KiB may
+//     land before earlier requests with which it shares no byte, and a write may overtake a read.
 //   - An aligned inline write of 4 or 8 bytes is one atomic store. Atomics are in host byte order.
 //   - Completions come in order, for signalled requests and for errors. That of a write says only
 //     that its source, and every earlier one's, may be reused: a kernel flushes with a read. That of

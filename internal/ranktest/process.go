@@ -58,7 +58,7 @@ func runProcesses(t *testing.T, job Job, call string) {
 
 	ctx, cancel := context.WithTimeout(t.Context(), job.Timeout+exitGrace)
 	defer cancel()
-	shared := append(os.Environ(), callVariable+"="+call, "GORACE=atexit_sleep_ms=0 "+os.Getenv("GORACE"),
+	shared := append(os.Environ(), callVariable+"="+call, connectionsVariable+"=8", "GORACE=atexit_sleep_ms=0 "+os.Getenv("GORACE"),
 		env.Size.Assign(job.Ranks), env.Addr.Assign(listener.Addr()), env.Token.Assign(rand.Text()))
 
 	var ranks sync.WaitGroup

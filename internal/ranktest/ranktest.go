@@ -20,13 +20,18 @@ import (
 	"github.com/multipeer/multipeer/transport"
 )
 
+const connectionsVariable = "CUDA_DEVICE_MAX_CONNECTIONS"
+
 func init() {
 	// With the default of 8, the streams of ranks in one process share queues, and wait for each other.
-	const name = "CUDA_DEVICE_MAX_CONNECTIONS"
-	if os.Getenv(name) == "" {
-		_ = os.Setenv(name, "32") // the name and value are valid
+	// Ranks that are processes get the default back: MPS has too few for 32 each.
+	if os.Getenv(connectionsVariable) == "" {
+		_ = os.Setenv(connectionsVariable, "32") // the name and value are valid
 	}
 }
+
+// holdGPU keeps the GPU's context from test to test. Making one takes a second.
+var holdGPU = sync.OnceValues(func() (*device.Device, error) { return device.Open(device.Options{Kind: device.CUDA}) })
 
 // A Mode says what a rank is.
 type Mode string
@@ -74,7 +79,7 @@ func Run(t *testing.T, job Job, body func(*Rank)) {
 		return
 	}
 	if job.Device == device.CUDA {
-		if _, err := device.GPUs(); err != nil {
+		if _, err := holdGPU(); err != nil {
 			testenv.NoGPU(t, err)
 		}
 	}

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <multipeer/detail/direct.cuh>
-#include <multipeer/detail/message.cuh>
+#include <multipeer/detail/short_message.cuh>
 #include <multipeer/signal.cuh>
 
 namespace multipeer {
@@ -29,14 +29,14 @@ class Channel {
   template <class Group>
   MULTIPEER_FN Status put(const Group& group, const Window& dst, size_t dst_offset,
                           const Window& src, size_t src_offset, size_t bytes) const {
-    return then_sync(group, put_async(group, dst, dst_offset, src, src_offset, bytes));
+    return move(group, outward(dst, dst_offset, src, src_offset, bytes), true);
   }
 
   // Like put, but the source may be reused only after a flush or barrier.
   template <class Group>
   MULTIPEER_FN Status put_async(const Group& group, const Window& dst, size_t dst_offset,
                                 const Window& src, size_t src_offset, size_t bytes) const {
-    return copy(group, {dst, dst_offset, peer()}, {src, src_offset, detail::Place::kHere}, bytes);
+    return move(group, outward(dst, dst_offset, src, src_offset, bytes), false);
   }
 
   // Copies from the peer's part of `src` to this rank's part of `dst`. On return all threads of the
@@ -44,14 +44,14 @@ class Channel {
   template <class Group>
   MULTIPEER_FN Status get(const Group& group, const Window& dst, size_t dst_offset,
                           const Window& src, size_t src_offset, size_t bytes) const {
-    return then_sync(group, get_async(group, dst, dst_offset, src, src_offset, bytes));
+    return move(group, inward(dst, dst_offset, src, src_offset, bytes), true);
   }
 
   // Like get, but the data is there only after a flush or barrier.
   template <class Group>
   MULTIPEER_FN Status get_async(const Group& group, const Window& dst, size_t dst_offset,
                                 const Window& src, size_t src_offset, size_t bytes) const {
-    return copy(group, {dst, dst_offset, detail::Place::kHere}, {src, src_offset, peer()}, bytes);
+    return move(group, inward(dst, dst_offset, src, src_offset, bytes), false);
   }
 
   // A put and then a signal.
@@ -59,21 +59,30 @@ class Channel {
   MULTIPEER_FN Status put_signal(const Group& group, const Window& dst, size_t dst_offset,
                                  const Window& src, size_t src_offset, size_t bytes,
                                  Signal signal) const {
-    Status status = detail::check_signal(data_, signal.slot);
-    if (status) status = put(group, dst, dst_offset, src, src_offset, bytes);
-    return status ? detail::raise(group, data_, signal) : status;
+    const detail::Move m = outward(dst, dst_offset, src, src_offset, bytes);
+    if (MULTIPEER_LIKELY(is_direct(m) & (signal.slot < data_.shape.signals) &
+                         data_.entry.native_atomics)) {
+      if (!MULTIPEER_LIKELY(detail::move_mapped(group, data_, m))) return data_.watch.failure();
+      if (group.is_leader()) detail::raise_atomically(data_, signal);
+      return Code::ok;
+    }
+    if (const Status valid = detail::check_signal(data_, signal.slot); !valid) return valid;
+    if (data_.entry.queued) return enqueue(group, m, true, detail::notice_of(data_, signal));
+    const Status moved = move(group, m, true);
+    return moved ? detail::raise(group, data_, signal) : moved;
   }
 
   // Raises a signal, once for the group, after its earlier calls on this channel and its stores
   // through Peer::pointer.
   template <class Group>
   MULTIPEER_FN Status signal(const Group& group, Signal signal) const {
-    Status status = detail::check_signal(data_, signal.slot);
-    if (status) status = data_.watch.settle(group, data_.watch.healthy());
-    if (!status) return status;
-    status = detail::raise(group, data_, signal);
-    data_.mark_unfenced(group);
-    return status;
+    if (const Status valid = detail::check_signal(data_, signal.slot); !valid) return valid;
+    if (!data_.entry.queued) data_.mark_unfenced(group);
+    if (!group.all(data_.watch.healthy())) return data_.watch.failure();
+    if (!data_.entry.queued) return detail::raise(group, data_, signal);
+    return data_.watch.settle(
+        group, !group.is_leader() ||
+                   detail::post_in_order(data_.wire(), {}, detail::notice_of(data_, signal)));
   }
 
   // Sends a message from any memory. On return the source may be reused. It waits for the receiver
@@ -81,9 +90,7 @@ class Channel {
   template <class Group, class F = detail::Identity>
   MULTIPEER_FN Status send(const Group& group, const void* src, size_t bytes,
                            const F& functor = {}) const {
-    if (!status()) return status();
-    if (!detail::suits<F>(src, bytes)) return Code::bad_argument;
-    return detail::send(group, data_, static_cast<const char*>(src), bytes, functor);
+    return detail::send_any(group, data_, static_cast<const char*>(src), bytes, functor);
   }
 
   // Receives the next message, which must have this length, into any memory. On return all threads
@@ -91,9 +98,7 @@ class Channel {
   template <class Group, class F = detail::Identity>
   MULTIPEER_FN Status recv(const Group& group, void* dst, size_t bytes,
                            const F& functor = {}) const {
-    if (!status()) return status();
-    if (!detail::suits<F>(dst, bytes)) return Code::bad_argument;
-    return detail::recv(group, data_, static_cast<char*>(dst), bytes, functor);
+    return detail::recv_any(group, data_, static_cast<char*>(dst), bytes, functor);
   }
 
  private:
@@ -101,25 +106,44 @@ class Channel {
 
   MULTIPEER_FN explicit Channel(const detail::Lane& lane) : data_(lane) {}
 
-  MULTIPEER_FN int32_t peer() const { return data_.watch.peer; }
+  MULTIPEER_FN static detail::Move outward(const Window& dst, size_t dst_offset, const Window& src,
+                                           size_t src_offset, size_t bytes) {
+    return {detail::Move::kPut,
+            detail::Access::data(src),
+            detail::Access::data(dst),
+            src_offset,
+            dst_offset,
+            bytes};
+  }
 
-  template <class Group>
-  MULTIPEER_FN Status copy(const Group& group, detail::Place to, detail::Place from,
-                           size_t bytes) const {
-    if (!status()) return status();
-    if (!detail::holds(to.window, data_.watch.rank, to.offset, bytes) ||
-        !detail::holds(from.window, data_.watch.rank, from.offset, bytes)) {
-      return Code::bad_window;
-    }
-    if (!detail::copy_between(group, data_.watch, to, from, bytes)) return data_.watch.failure();
-    data_.mark_unfenced(group);
-    return Code::ok;
+  MULTIPEER_FN static detail::Move inward(const Window& dst, size_t dst_offset, const Window& src,
+                                          size_t src_offset, size_t bytes) {
+    return {detail::Move::kGet,
+            detail::Access::data(dst),
+            detail::Access::data(src),
+            dst_offset,
+            src_offset,
+            bytes};
+  }
+
+  // One test for the usual case, which a caller's loop can hoist.
+  MULTIPEER_FN bool is_direct(const detail::Move& m) const {
+    return data_.mapped() & m.is_within(data_.watch.rank);
   }
 
   template <class Group>
-  MULTIPEER_FN static Status then_sync(const Group& group, Status status) {
-    if (status) group.sync();
-    return status;
+  MULTIPEER_FN Status move(const Group& group, const detail::Move& m, bool blocks) const {
+    if (MULTIPEER_LIKELY(is_direct(m))) {
+      return detail::move_mapped(group, data_, m) ? Code::ok : data_.watch.failure();
+    }
+    return status() ? enqueue(group, m, blocks, {}) : status();
+  }
+
+  template <class Group>
+  MULTIPEER_FN Status enqueue(const Group& group, const detail::Move& m, bool blocks,
+                              detail::Notice notice) const {
+    if (!m.is_within(data_.watch.rank)) return Code::bad_window;
+    return detail::move_queued(group, data_, m, blocks, notice);
   }
 
   detail::Lane data_;
@@ -136,9 +160,15 @@ MULTIPEER_FN Status send_recv(const Group& group, const Channel& to, const void*
   if (!detail::suits<detail::Identity>(src, send_bytes) || !detail::suits<F>(dst, recv_bytes)) {
     return Code::bad_argument;
   }
-  return detail::send_recv(group, detail::Access::data(to), static_cast<const char*>(src),
-                           send_bytes, detail::Access::data(from), static_cast<char*>(dst),
-                           recv_bytes, functor);
+  // A small send needs no receiver. So whoever gets a large message from a rank that receives a
+  // small one is never stuck behind its own send, and sending first is safe in both cases.
+  if (!detail::is_staged(send_bytes) || !detail::is_staged(recv_bytes)) {
+    const Status sent = to.send(group, src, send_bytes);
+    return sent ? from.recv(group, dst, recv_bytes, functor) : sent;
+  }
+  return detail::exchange(group, detail::Access::data(to), static_cast<const char*>(src),
+                          send_bytes, detail::Access::data(from), static_cast<char*>(dst),
+                          recv_bytes, functor);
 }
 
 // The same, with one length for both.

@@ -11,7 +11,7 @@ class Handle {
  public:
   // bad_version if the kernel's headers do not match the library; else the rank's failure, if any.
   MULTIPEER_FN Status status() const {
-    return usable() ? watch(rank()).failure() : Code::bad_version;
+    return usable() ? watch(rank()).state() : Code::bad_version;
   }
 
   MULTIPEER_FN int rank() const { return data_.rank; }
@@ -49,16 +49,29 @@ class Handle {
   MULTIPEER_FN Peer peer(int rank) const { return detail::Access::make<Peer>(link(rank)); }
 
   // A peer that is known to be mapped: this rank or one of its NVL set. Any other is unconnected.
+  // Its calls are built without the code for queues.
   MULTIPEER_FN Peer nvl(int rank) const {
     detail::Link mapped = link(rank);
-    if (mapped.status == Code::ok && mapped.entry.nvl_rank < 0) mapped.status = Code::unconnected;
+    if (mapped.status == Code::ok && mapped.entry.queued) mapped.status = Code::unconnected;
+    mapped.entry.queued = false;
     return detail::Access::make<Peer>(mapped);
+  }
+
+  // A peer through its queue, whether a NIC or a proxy serves it. For a mapped peer this is a
+  // second path, with channels and signals of its own, and is unconnected unless the host asked for
+  // it.
+  MULTIPEER_FN Peer ibgda(int rank) const {
+    detail::Link queued = unconnected(rank);
+    if (has(rank) && data_.queued_peers)
+      connect(queued, detail::read_queued_entry(&data_.queued_peers[rank]));
+    queued.entry.queued = true;
+    return detail::Access::make<Peer>(queued);
   }
 
   // Peer::flush for all peers.
   template <class Group>
   MULTIPEER_FN Status flush(const Group& group) const {
-    return usable() ? detail::flush(group, watch(rank())) : Code::bad_version;
+    return usable() ? detail::flush_all(group, watch(rank()), data_) : Code::bad_version;
   }
 
   // Returns when one group of every rank has called it with this id. All that those groups did
@@ -67,7 +80,7 @@ class Handle {
   MULTIPEER_FN Status barrier(const Group& group, uint32_t id = 0) const {
     if (!usable()) return Code::bad_version;
     if (id >= barriers()) return Code::bad_barrier;
-    return detail::barrier(group, watch(rank()), id, size(), [&](int i) { return link(i); });
+    return detail::barrier(group, watch(rank()), data_, id, size(), [&](int i) { return link(i); });
   }
 
  private:
@@ -81,12 +94,23 @@ class Handle {
   }
   MULTIPEER_FN detail::Watch watch(int peer) const { return {data_.state, data_.timeout_ns, peer}; }
 
+  MULTIPEER_FN detail::Link unconnected(int rank) const {
+    const Code status = has(rank)  ? Code::unconnected
+                        : usable() ? Code::bad_rank
+                                   : Code::bad_version;
+    return {status, watch(rank), shape(), {}};
+  }
+
+  MULTIPEER_FN static void connect(detail::Link& link, const detail::PeerEntry& entry) {
+    link.entry = entry;
+    if (entry.inbox) link.status = Code::ok;
+  }
+
   MULTIPEER_FN detail::Link link(int rank) const {
-    detail::Link link{usable() ? Code::bad_rank : Code::bad_version, watch(rank), shape(), {}};
-    if (has(rank)) {
-      link.entry = data_.peers[rank];
-      link.status = link.entry.inbox ? Code::ok : Code::unconnected;
-    }
+    detail::Link link = unconnected(rank);
+    if (!has(rank)) return link;
+    const detail::PeerEntry entry = *detail::in_global(&data_.peers[rank]);
+    connect(link, entry.nvl_rank >= 0 ? entry : detail::read_queued_entry(&data_.peers[rank]));
     return link;
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <multipeer/channel.cuh>
+#include <multipeer/detail/flush.cuh>
 
 namespace multipeer {
 
@@ -28,8 +29,10 @@ class Peer {
   // Null if the peer is not mapped or the range is not in the window.
   template <class T = char>
   MULTIPEER_FN T* pointer(const Window& window, size_t offset = 0, size_t bytes = sizeof(T)) const {
-    if (!status() || !detail::holds(window, data_.watch.rank, offset, bytes)) return nullptr;
-    return reinterpret_cast<T*>(detail::base_of(window, data_.watch.peer) + offset);
+    const detail::WindowData& w = detail::Access::data(window);
+    if (!status() || data_.entry.queued || !detail::holds(w, data_.watch.rank, offset, bytes))
+      return nullptr;
+    return reinterpret_cast<T*>(w.parts[data_.watch.peer].mapped + offset);
   }
 
   // Waits until the peer's signal compares so with `value`. Then all threads of the group see what
@@ -78,7 +81,7 @@ class Peer {
   // Returns when the group's earlier puts to the peer are visible there, and its gets are done.
   template <class Group>
   MULTIPEER_FN Status flush(const Group& group) const {
-    return status() ? detail::flush(group, data_.watch) : status();
+    return status() ? detail::flush_peer(group, data_) : status();
   }
 
  private:

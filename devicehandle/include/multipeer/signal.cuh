@@ -59,47 +59,48 @@ MULTIPEER_COLD bool raise_in_turn(Watch watch, uint32_t* lock, uint64_t* home, u
   return true;
 }
 
-// After a barrier: that puts the whole group's accesses before the leader's release.
+MULTIPEER_FN Notice notice_of(const Link& link, Signal signal) {
+  return {link.shape.signal(link.entry.outbox, signal.slot), signal.value, signal.adds};
+}
+
+MULTIPEER_FN void raise_atomically(const Link& link, Signal signal) {
+  uint64_t* word = link.shape.signal(link.entry.outbox, signal.slot);
+  if (signal.adds) return add_release(word, signal.value);
+  store_release(word, signal.value);
+}
+
+// On a mapped link, after a barrier: that puts the whole group's accesses before the leader's
+// release.
 template <class Group>
 MULTIPEER_FN Status raise(const Group& group, const Link& link, Signal signal) {
-  uint64_t* word = link.shape.signal(link.entry.outbox, signal.slot);
-  if (!link.entry.native_atomics) {
-    char* state = link.entry.state;
-    return link.watch.settle(
-        group,
-        !group.is_leader() ||
-            raise_in_turn(link.watch, link.shape.signal_lock(state),
-                          &link.shape.signal_state(state, signal.slot)->raised, word, signal));
+  if (MULTIPEER_LIKELY(link.entry.native_atomics)) {
+    if (group.is_leader()) raise_atomically(link, signal);
+    return Code::ok;
   }
-  if (group.is_leader()) {
-    if (signal.adds) {
-      add_release(word, signal.value);
-    } else {
-      store_release(word, signal.value);
-    }
-  }
-  return Code::ok;
+  char* state = link.entry.state;
+  return link.watch.settle(
+      group, !group.is_leader() ||
+                 raise_in_turn(link.watch, link.shape.signal_lock(state),
+                               &link.shape.signal_state(state, signal.slot)->raised,
+                               link.shape.signal(link.entry.outbox, signal.slot), signal));
 }
 
 MULTIPEER_FN bool await_signal(const Link& link, uint32_t slot, Compare compare, uint64_t value) {
   const uint64_t* word = link.shape.signal(link.entry.inbox, slot);
-  for (Spin spin;;) {
-    const uint64_t seen = load_acquire(word);
-    if (satisfies(seen, compare, value)) return true;
+  const auto poll = [=] { return load_acquire(word); };
+  const auto met = [=](uint64_t seen) { return satisfies(seen, compare, value); };
+  uint64_t seen;
+  for (Spin spin; !poll_briefly(seen, poll, met);) {
     if (!spin.again(link.watch, {Wait::signal, slot, value, seen})) return false;
   }
+  return true;
 }
 
 MULTIPEER_FN bool consume_signal(const Link& link, uint32_t slot, uint64_t count) {
-  uint64_t& consumed = link.shape.signal_state(link.entry.state, slot)->consumed;
-  const uint64_t want = consumed + count;
+  uint64_t& consumed = in_global(link.shape.signal_state(link.entry.state, slot))->consumed;
   uint64_t seen;
-  if (!await_counter(link.watch, Wait::signal, slot, link.shape.signal(link.entry.inbox, slot),
-                     want, seen)) {
-    return false;
-  }
-  consumed = want;
-  return true;
+  return await_counter(link.watch, Wait::signal, slot, link.shape.signal(link.entry.inbox, slot),
+                       consumed += count, seen);
 }
 
 }  // namespace detail

@@ -24,13 +24,8 @@ class Window {
 
 namespace detail {
 
-MULTIPEER_FN bool holds(const Window& window, const RankState* owner, size_t offset, size_t bytes) {
-  const WindowData& w = Access::data(window);
-  return w.owner == owner && offset <= w.bytes && bytes <= w.bytes - offset;
-}
-
-MULTIPEER_FN char* base_of(const Window& window, int32_t rank) {
-  return Access::data(window).parts[rank].mapped;
+MULTIPEER_FN bool holds(const WindowData& w, const RankState* owner, size_t offset, size_t bytes) {
+  return (w.owner == owner) & (offset <= w.bytes) & (bytes <= w.bytes - offset);
 }
 
 }  // namespace detail

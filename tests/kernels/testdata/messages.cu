@@ -152,7 +152,7 @@ SCENARIO(age) {
     const mp::detail::Lane lane = mp::detail::Access::data(t.channel(peer));
     lane.state()->send = lane.state()->recv = {{line, line, sequence, 0}, {mark, 0, mark, mark}};
     lane.here()->staged = lane.here()->unstaged = mark;
-    lane.here()->lines_taken = line;
+    lane.here()->lines_taken = lane.here()->lines_sent = line;
   }
   MUST(t.barrier());
 }

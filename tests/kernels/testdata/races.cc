@@ -1,13 +1,15 @@
 // Runs the scenarios with ranks as threads on one mapping, which is what ThreadSanitizer can
-// follow.
+// follow. Also with one rank behind queues, of which every third is slow.
 
 #include <cstdio>
 #include <cstdlib>
+#include <list>
 #include <memory>
 #include <thread>
 
 #include "messages.cu"
 #include "one_sided.cu"
+#include "slow_nic.h"
 #include "world.h"
 
 namespace {
@@ -60,15 +62,17 @@ constexpr Scenario kScenarios[] = {
     {"barriers", barriers, 20},
 };
 
-}  // namespace
-
-int main() {
+bool passes(int mapped, mp::uint64_t seeds) {
   Heap heap;
-  World<Heap> world(heap, kRanks, {2 * kGroups, 16, 4, 16 << 10});
+  World<Heap> world(heap, kRanks, mapped, {2 * kGroups, 16, 4, 16 << 10});
+  std::list<SlowNic> nics;
+  for (const auto& queue : world.queues()) {
+    nics.emplace_back(queue, std::chrono::microseconds(nics.size() % 3 == 0 ? 1000 : 0));
+  }
   const std::vector<mp::Window> windows = world.window(2 * kGroups * kRoom);
   char* memory = heap.zeroed(kRanks * 2 * kGroups * kRoom);
 
-  for (mp::uint64_t seed = 0; seed < 2; ++seed) {
+  for (mp::uint64_t seed = 0; seed < seeds; ++seed) {
     for (const Scenario& scenario : kScenarios) {
       Outcome outcomes[kRanks] = {};
       std::vector<std::thread> ranks;
@@ -89,9 +93,16 @@ int main() {
       for (const Outcome& outcome : outcomes) {
         if (outcome.line == 0 && outcome.finished_groups == kGroups) continue;
         printf("%s failed at line %u with status %u\n", scenario.name, outcome.line, outcome.code);
-        return 1;
+        return false;
       }
     }
   }
+  return true;
+}
+
+}  // namespace
+
+int main() {
+  if (!passes(kRanks - 1, 1) || !passes(kRanks, 2)) return 1;
   puts("passed");
 }

@@ -5,38 +5,51 @@
 #include <multipeer/device.cuh>
 #include <vector>
 
-// `Memory` has `char* zeroed(size_t)`, which it frees in time, and `write(to, from, bytes)`.
+// `Memory` has `char* zeroed(size_t)`, which it frees in time, and `write(to, from, bytes)`. The
+// first `mapped` ranks map each other. All other pairs use queues, which the caller must serve.
 template <class Memory>
 class World {
  public:
-  World(Memory& memory, int size, multipeer::detail::Shape shape)
+  World(Memory& memory, int size, int mapped, multipeer::detail::Shape shape)
       : memory_(memory), size_(size), handles_(size) {
     using namespace multipeer::detail;
     const size_t slots = 2 * kAlign + 16 * shape.signals + 4 * shape.barriers;
+    const size_t inbox_bytes = slots + shape.channels * (sizeof(Mailbox) + shape.staging_bytes);
     std::vector<char*> inboxes(size * size);
-    for (char*& inbox : inboxes) {
-      inbox = memory.zeroed(slots + shape.channels * (sizeof(Mailbox) + shape.staging_bytes));
-    }
-    std::vector<int32_t> ranks(size);
-    for (int r = 0; r < size; ++r) ranks[r] = r;
+    for (char*& inbox : inboxes) inbox = memory.zeroed(inbox_bytes);
 
     for (int r = 0; r < size; ++r) {
       std::vector<PeerEntry> peers;
+      std::vector<int32_t> ranks;
       for (int p = 0; p < size; ++p) {
-        peers.push_back({inboxes[r * size + p], inboxes[p * size + r],
-                         memory.zeroed(slots + shape.channels * sizeof(ChannelState)), p,
-                         p == r ? multipeer::Type::self : multipeer::Type::nvl, true, false});
+        char *inbox = inboxes[r * size + p], *theirs = inboxes[p * size + r];
+        char* state = memory.zeroed(slots + shape.channels * sizeof(ChannelState));
+        if (p == r || (p < mapped && r < mapped)) {
+          const auto type = p == r ? multipeer::Type::self : multipeer::Type::nvl;
+          peers.push_back(
+              {inbox, theirs, state, static_cast<int32_t>(ranks.size()), type, true, false});
+          ranks.push_back(p);
+          continue;
+        }
+        const Remote remote{
+            upload<Queue>({new_queue(0), new_queue(1), new_queue(0)}), 3, {address_of(theirs), {}}};
+        memory.write(state + kRemoteOffset, &remote, sizeof(remote));
+        peers.push_back(
+            {inbox, memory.zeroed(inbox_bytes), state, -1, multipeer::Type::ibgda, false, true});
       }
       HandleData& h = handles_[r];
       h.version = kVersion;
       h.channels = shape.channels;
       h.signals = shape.signals;
       h.barriers = shape.barriers;
-      h.rank = h.nvl_rank = r;
-      h.size = h.nvl_size = size;
+      h.rank = r;
+      h.size = size;
+      h.nvl_rank = peers[r].nvl_rank;
+      h.nvl_size = ranks.size();
       h.staging_bytes = shape.staging_bytes;
       h.timeout_ns = 20'000'000'000;
       h.peers = upload(peers);
+      h.queued_peers = mapped < size ? h.peers : nullptr;
       h.nvl_ranks = upload(ranks);
       h.state = upload<RankState>({{reinterpret_cast<HostPage*>(memory.zeroed(4096)), 0}});
     }
@@ -44,10 +57,12 @@ class World {
 
   multipeer::Handle handle(int rank) const { return as<multipeer::Handle>(handles_[rank]); }
 
+  const std::vector<multipeer::detail::Queue>& queues() const { return queues_; }
+
   // One for each rank.
   std::vector<multipeer::Window> window(size_t bytes) {
     std::vector<multipeer::detail::Part> parts(size_);
-    for (auto& part : parts) part.mapped = memory_.zeroed(bytes);
+    for (auto& part : parts) part.region.remote = address_of(part.mapped = memory_.zeroed(bytes));
     std::vector<multipeer::Window> windows;
     for (int r = 0; r < size_; ++r) {
       windows.push_back(as<multipeer::Window>(
@@ -57,6 +72,20 @@ class World {
   }
 
  private:
+  static uint64_t address_of(const void* p) { return reinterpret_cast<uint64_t>(p); }
+
+  // As shallow as may be, so that it is often full.
+  multipeer::detail::Queue new_queue(uint32_t rail) {
+    multipeer::detail::Queue q{};
+    q.depth = q.completion_depth = 16;
+    q.rail = rail;
+    q.ring = reinterpret_cast<multipeer::detail::Vector*>(memory_.zeroed(64 * q.depth));
+    q.completions = upload(std::vector<uint64_t>(8 * q.depth, ~uint64_t{0}));
+    q.record = reinterpret_cast<uint32_t*>(memory_.zeroed(8));
+    q.completion_record = reinterpret_cast<uint32_t*>(memory_.zeroed(8));
+    return queues_.emplace_back(q);
+  }
+
   template <class T>
   T* upload(const std::vector<T>& values) {
     char* copy = memory_.zeroed(values.size() * sizeof(T));
@@ -74,4 +103,5 @@ class World {
   Memory& memory_;
   int size_;
   std::vector<multipeer::detail::HandleData> handles_;
+  std::vector<multipeer::detail::Queue> queues_;
 };

@@ -1,7 +1,7 @@
-// The barrier among mapped ranks, in one step: each rank tells every other and waits for each.
+// The barrier in one step: each rank tells every other and waits for each.
 #pragma once
 
-#include <multipeer/detail/lane.cuh>
+#include <multipeer/detail/flush.cuh>
 
 namespace multipeer::detail {
 
@@ -9,10 +9,11 @@ namespace multipeer::detail {
 // may use one id if they take their turns in the same order.
 //
 // The opening barrier puts the group's accesses before each thread's fence; fence and flag make a
-// release, which the other rank's acquire meets. A rank can be one epoch ahead, and no more.
+// release, which the other rank's acquire meets. A rank can be one epoch ahead, and no more. No
+// flag is sent before all queues are flushed, as a third rank may go on to read what they carried.
 template <class Group, class LinkTo>
-MULTIPEER_FN Status barrier(const Group& group, const Watch& watch, uint32_t id, uint32_t members,
-                            const LinkTo& link_to) {
+MULTIPEER_FN Status barrier(const Group& group, const Watch& watch, const HandleData& h,
+                            uint32_t id, uint32_t members, const LinkTo& link_to) {
   bool connected = true;
   for (uint32_t i = group.rank(); i < members; i += group.size()) {
     connected &= link_to(i).status == Code::ok;
@@ -20,14 +21,20 @@ MULTIPEER_FN Status barrier(const Group& group, const Watch& watch, uint32_t id,
   if (!group.all(connected && watch.healthy())) {
     return group.all(connected) ? watch.failure() : Code::unconnected;
   }
+  if (h.queued_peers && !group.all(flush_queues(group, watch, h))) return watch.failure();
 
-  for (uint32_t i = group.rank(); i < members; i += group.size()) {
+  bool ok = true;
+  for (uint32_t i = group.rank(); ok && i < members; i += group.size()) {
     const Link link = link_to(i);
     const uint32_t epoch = ++*link.shape.barrier_epoch(link.entry.state, id);
     if (i == group.rank()) fence();
-    store_after_fence(link.shape.barrier_flag(link.entry.outbox, id), epoch);
+    uint32_t* flag = link.shape.barrier_flag(link.entry.outbox, id);
+    if (link.entry.queued) {
+      ok = ship(link.wire(), {}, flag, epoch);
+    } else {
+      store_after_fence(flag, epoch);
+    }
   }
-  bool ok = true;
   for (uint32_t i = group.rank(); ok && i < members; i += group.size()) {
     const Link link = link_to(i);
     uint32_t seen;

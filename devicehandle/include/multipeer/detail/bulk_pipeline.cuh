@@ -2,18 +2,11 @@
 // memory that the caller has lent.
 #pragma once
 
-#include <multipeer/detail/route.cuh>
+#include <multipeer/detail/reporter.cuh>
 
 namespace multipeer::detail {
 
 #if MULTIPEER_BULK_COPY
-
-#ifndef TUNE_STAGES
-#define TUNE_STAGES 6
-#endif
-#ifndef TUNE_STORING
-#define TUNE_STORING 2
-#endif
 
 class BulkPipeline {
  public:
@@ -26,22 +19,24 @@ class BulkPipeline {
            ((buffers == nullptr || (address(buffers) % 16 == 0 && bulk_reaches(buffers))) && ...);
   }
 
-  // By the leader, after a barrier. The others' earlier accesses are ordered before the engine's.
+  // By the whole group, after a barrier that orders its earlier accesses before the engine's. Only
+  // the leader's result counts.
   template <class Group, class Route>
   MULTIPEER_FN static bool run(const Group& group, Route& route) {
     BulkPipeline pipeline(group.scratch(), group.scratch_bytes());
-    for (uint64_t& latch : pipeline.book_->latches) latch_open(&latch);
-    const bool ok = pipeline.pump(route);
-    // Loads of a failed transfer must land before the memory goes back to the caller.
-    while (pipeline.stored_ != pipeline.loaded_) pipeline.await_load(pipeline.stored_++);
-    for (uint64_t& latch : pipeline.book_->latches) latch_close(&latch);
-    return ok;
+    const bool has_courier = Route::kHasEnds && group.size() > Reporter::kCourier;
+    Reporter reporter(has_courier ? &pipeline.book_->board : nullptr, route.marks());
+    if constexpr (Route::kHasEnds) {
+      if (group.is_leader()) reporter.open();
+      group.sync();
+      if (group.rank() == Reporter::kCourier) reporter.deliver(route);
+    }
+    return !group.is_leader() || pipeline.drive(route, reporter);
   }
 
  private:
-  static constexpr uint32_t kStages = TUNE_STAGES;
-  static constexpr uint32_t kStoring =
-      TUNE_STORING;  // stages being stored; the rest are being loaded
+  static constexpr uint32_t kStages = 6;
+  static constexpr uint32_t kStoring = 2;  // stages being stored; the rest are being loaded
 
   struct Job {
     const char* src;
@@ -52,6 +47,7 @@ class BulkPipeline {
 
   struct alignas(kAlign) Book {
     uint64_t latches[kStages];
+    uint64_t board;
     Job jobs[kStages];
   };
 
@@ -68,17 +64,32 @@ class BulkPipeline {
     bulk_await_load(&book_->latches[step % kStages], step / kStages);
   }
 
+  template <class Route>
+  MULTIPEER_FN bool drive(Route& route, Reporter& reporter) {
+    for (uint64_t& latch : book_->latches) latch_open(&latch);
+    bulk_fence();
+    const bool ok = pump(route, reporter);
+    reporter.close();
+    // Loads of a failed transfer must land before the memory goes back to the caller.
+    while (stored_ != loaded_) await_load(stored_++);
+    for (uint64_t& latch : book_->latches) latch_close(&latch);
+    return ok;
+  }
+
   // A step needs its data before the load and its room only before the store; it frees its source
   // when the load lands. So little of a ring is tied up in the pipeline. As with threads, it waits
   // only with every earlier step done and reported.
   template <class Route>
-  MULTIPEER_FN bool pump(Route& route) {
+  MULTIPEER_FN bool pump(Route& route, Reporter& reporter) {
+    Marks done = route.marks();
     uint32_t out_mark = route.out.mark();  // after the steps being stored
     uint32_t settled = 0;                  // steps known to be written
+    Marks fenced{route.in.known(), route.out.known()};
     for (;;) {
       while (!route.finished() && loaded_ - stored_ < kStages - kStoring) {
         const Step step = route.peek(stage_bytes_);
         if (!route.in.ready(step.marks.in)) break;
+        fence_after_news(route.in, fenced.in);
         start_load(step);
         route.take(step);
       }
@@ -87,7 +98,8 @@ class BulkPipeline {
       if (idle || !route.out.ready(job(stored_).marks.out)) {
         bulk_await_stores<0>();
         settled = stored_;
-        route.out.passed(out_mark, true);
+        done.out = out_mark;
+        reporter.report(route, done, true);
         if (idle && route.finished()) return true;
         if (idle ? !route.in.await(route.peek(stage_bytes_).marks.in)
                  : !route.out.await(job(stored_).marks.out)) {
@@ -96,18 +108,28 @@ class BulkPipeline {
         continue;
       }
 
+      fence_after_news(route.out, fenced.out);
       const Marks marks = start_store();
       out_mark = marks.out;
-      route.in.passed(marks.in, false);
-      if (stored_ - settled > kStoring) route.out.passed(job(settled++).marks.out, false);
+      done.in = marks.in;
+      if (stored_ - settled > kStoring) done.out = job(settled++).marks.out;
+      reporter.report(route, done, false);
     }
+  }
+
+  // What an acquire has handed over, a fence hands on to the engine. One takes most of a step's
+  // time.
+  template <class End>
+  MULTIPEER_FN static void fence_after_news(const End& end, uint32_t& fenced) {
+    if (end.known() == fenced) return;
+    bulk_fence_global();
+    fenced = end.known();
   }
 
   MULTIPEER_FN void start_load(const Step& step) {
     const Piece& p = step.piece;
     const uint32_t bytes = static_cast<uint32_t>(p.bytes);
     job(loaded_) = {p.src, p.dst, p.also, bytes, step.marks};
-    bulk_fence();  // after the barrier or acquire that handed over the source
     bulk_load(stage(loaded_), p.src, bytes / 16 * 16, &book_->latches[loaded_ % kStages]);
     ++loaded_;
   }
@@ -116,7 +138,6 @@ class BulkPipeline {
     const Job j = job(stored_);
     const uint32_t whole = j.bytes / 16 * 16;
     await_load(stored_);
-    bulk_fence();  // after the acquire that handed over the destination
     bulk_store(j.dst, stage(stored_), whole);
     if (j.also) bulk_store(j.also, stage(stored_), whole);
     for (uint32_t i = whole; i < j.bytes; ++i) {
@@ -144,7 +165,7 @@ MULTIPEER_FN bool try_bulk([[maybe_unused]] const Group& group, [[maybe_unused]]
 #if MULTIPEER_BULK_COPY
   if constexpr (Group::kHasScratch) {
     if (BulkPipeline::suits(group, bytes, buffers...)) {
-      ok = group.all(!group.is_leader() || BulkPipeline::run(group, route));
+      ok = group.all(BulkPipeline::run(group, route));
       return true;
     }
   }

@@ -89,10 +89,6 @@ MULTIPEER_FN void copy_vectors(Crew crew, const Piece& p, size_t begin, size_t e
   }
 }
 
-#ifndef TUNE_DEPTH
-#define TUNE_DEPTH 4
-#endif
-
 // Copies a piece. It reads and writes nothing outside it, and has no barrier.
 template <class F>
 MULTIPEER_FN void copy(Crew crew, const Piece& p, const F& f) {
@@ -105,7 +101,7 @@ MULTIPEER_FN void copy(Crew crew, const Piece& p, const F& f) {
   const size_t body = p.bytes < edges ? 0 : (p.bytes - edges) / 16 * 16;
 
   if (skew == 0) {
-    copy_vectors<TUNE_DEPTH, false>(crew, p, head, head + body, f);
+    copy_vectors<4, false>(crew, p, head, head + body, f);
   } else {
     copy_vectors<2, true>(crew, p, head, head + body, f);
   }

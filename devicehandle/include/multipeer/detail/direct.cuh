@@ -1,78 +1,118 @@
-// Puts and gets on mapped peers: copies between windows.
+// Puts and gets: copies between windows.
 #pragma once
 
 #include <multipeer/detail/bulk_pipeline.cuh>
 #include <multipeer/window.cuh>
 
+#ifndef TUNE_UNITS
+#define TUNE_UNITS 4
+#endif
 namespace multipeer::detail {
 
-// A place in some rank's part of a window.
-struct Place {
-  const Window& window;
-  size_t offset;
-  int32_t rank;  // or kHere
+// A copy between this rank's part of one window and the peer's part of another.
+struct Move {
+  enum Way { kPut, kGet } way;
+  const WindowData &near, &far;
+  size_t near_offset, far_offset, bytes;
 
-  static constexpr int32_t kHere = -1;
-
-  MULTIPEER_FN char* pointer() const {
-    return (rank == kHere ? window.data() : base_of(window, rank)) + offset;
+  MULTIPEER_FN bool is_within(const RankState* owner) const {
+    return holds(near, owner, near_offset, bytes) & holds(far, owner, far_offset, bytes);
   }
+
+  MULTIPEER_FN char* near_end() const { return near.local + near_offset; }
+  MULTIPEER_FN char* far_end(int32_t peer) const {
+    const auto* mapped = reinterpret_cast<const uint64_t*>(&far.parts[peer].mapped);
+    return reinterpret_cast<char*>(load_early(mapped)) + far_offset;
+  }
+  MULTIPEER_FN const char* src(int32_t peer) const {
+    return way == kPut ? near_end() : far_end(peer);
+  }
+  MULTIPEER_FN char* dst(int32_t peer) const { return way == kPut ? far_end(peer) : near_end(); }
 };
 
-// Units that a thread holds in a copy of one round.
-constexpr uint32_t kOneRoundDepth = 2;
+// After a wait's acquire every load goes to L2. These two copies ask for the peer's address and the
+// failure word just behind the data, so that all make that trip together. They return whether the
+// rank is healthy, as far as this thread has seen.
 
-// A copy small enough to sit in the group's registers. After a wait's acquire, every load goes to
-// L2. Here the data, the peer's address and the failure word make that trip together.
-template <class Unit, class Group>
-MULTIPEER_FN bool copy_in_one_round(const Group& group, const Watch& watch, Place to, Place from,
-                                    uint32_t bytes) {
-  const uint32_t first = group.rank() * sizeof(Unit), stride = group.size() * sizeof(Unit);
-  const char* src = from.pointer();
-  char* dst = to.pointer();
-  group.sync();
-  Unit held[kOneRoundDepth] = {};
-  MULTIPEER_UNROLL
-  for (uint32_t k = 0; k < kOneRoundDepth; ++k) {
-    if (first + k * stride < bytes) held[k] = load<Unit>(src + first + k * stride);
-  }
-  if (!group.all(watch.healthy())) return false;
-  MULTIPEER_UNROLL
-  for (uint32_t k = 0; k < kOneRoundDepth; ++k) {
-    if (first + k * stride < bytes) store(dst + first + k * stride, held[k]);
-  }
-  return true;
+MULTIPEER_FN bool copy_word(Crew crew, const Watch& watch, const Move& m) {
+  const uint32_t at = 8 * crew.rank;
+  if (at >= static_cast<uint32_t>(m.bytes)) return true;
+  const uint64_t word = load_early(reinterpret_cast<const uint64_t*>(m.src(watch.peer) + at));
+  char* dst = m.dst(watch.peer);
+  const bool healthy = watch.healthy();
+  if (healthy) store(in_global(dst) + at, word);
+  return healthy;
 }
 
-// Opens with a barrier, and returns to all threads whether the rank is healthy. The copy is done
-// once they have passed another.
-template <class Group>
-MULTIPEER_FN bool copy_between(const Group& group, const Watch& watch, Place to, Place from,
-                               size_t bytes) {
-  const size_t grain = to.offset | from.offset | bytes;
-  const size_t units = kOneRoundDepth * group.size();
-  if (grain % 16 == 0 && bytes <= units * 16) {
-    return copy_in_one_round<Vector>(group, watch, to, from, static_cast<uint32_t>(bytes));
+MULTIPEER_FN bool copy_aligned(Crew crew, const Watch& watch, const Move& m) {
+  constexpr uint32_t kDepth = TUNE_UNITS;
+  const uint32_t stride = crew.size * 16, bytes = static_cast<uint32_t>(m.bytes);
+  const char* src = m.src(watch.peer);
+  bool healthy = true;
+  MULTIPEER_NO_UNROLL
+  for (uint32_t at = crew.rank * 16; at < bytes; at += kDepth * stride) {
+    Vector held[kDepth];
+    MULTIPEER_UNROLL
+    for (uint32_t k = 0; k < kDepth; ++k) {
+      if (k == 0 || k * stride < bytes - at)
+        held[k] = load_early(reinterpret_cast<const Vector*>(src + at + k * stride));
+    }
+    char* dst = in_global(m.dst(watch.peer));
+    healthy = watch.healthy();
+    MULTIPEER_UNROLL
+    for (uint32_t k = 0; k < kDepth; ++k) {
+      if (healthy & (k == 0 || k * stride < bytes - at)) store(dst + at + k * stride, held[k]);
+    }
   }
-  if (grain % 8 == 0 && bytes <= units * 8) {
-    return copy_in_one_round<uint64_t>(group, watch, to, from, static_cast<uint32_t>(bytes));
-  }
-
-  DirectRoute route{{}, from.pointer(), to.pointer(), bytes};
-  bool ok = group.all(watch.healthy());
-  if (ok && !try_bulk(group, route, ok, bytes, route.src, route.dst)) {
-    copy({group.rank(), group.size()}, {route.src, route.dst, nullptr, bytes, 0}, Identity{});
-  }
-  return ok;
+  return healthy;
 }
 
-// Returns when the group's earlier stores are visible everywhere. The barrier puts them before the
-// leader's fence, which is cumulative.
 template <class Group>
-MULTIPEER_FN Status flush(const Group& group, const Watch& watch) {
+MULTIPEER_COLD void copy_anyhow(Group group, const char* src, char* dst, size_t bytes) {
+  DirectRoute route{{}, src, dst, bytes};
+  if (bool ok; !try_bulk(group, route, ok, bytes, src, dst)) {
+    copy({group.rank(), group.size()}, {src, dst, nullptr, bytes, 0}, Identity{});
+  }
+}
+
+// Carries out a move on a mapped channel, between two barriers. False if the rank has failed.
+template <class Group>
+MULTIPEER_FN bool move_mapped(const Group& group, const Lane& lane, const Move& m) {
+  const Crew crew{group.rank(), group.size()};
+  const size_t grain = m.near_offset | m.far_offset | m.bytes;  // windows start on multiples of 16
+  const size_t most = Group::kHasScratch ? 128 * group.size() : 1u << 30;
+  lane.mark_unfenced(group);
   group.sync();
-  if (group.is_leader()) fence();
-  return watch.settle(group, watch.healthy());
+  bool healthy;
+  if (MULTIPEER_LIKELY((grain % 8 == 0) & (m.bytes - 1 < 8 * group.size()))) {
+    healthy = copy_word(crew, lane.watch, m);
+  } else if ((grain % 16 == 0) & (m.bytes - 1 < most)) {
+    healthy = copy_aligned(crew, lane.watch, m);
+  } else {
+    healthy = group.all(lane.watch.healthy());
+    if (healthy) copy_anyhow(group, m.src(lane.watch.peer), m.dst(lane.watch.peer), m.bytes);
+  }
+  return group.all(healthy);
+}
+
+// Posts a move, and then a notice, on a queued channel. The opening barrier puts the group's
+// accesses before the leader's doorbell.
+template <class Group>
+MULTIPEER_FN Status move_queued(const Group& group, const Lane& lane, const Move& m, bool blocks,
+                                Notice notice) {
+  const Region *near = &m.near.parts[lane.watch.peer].region,
+               *far = &m.far.parts[lane.watch.peer].region;
+  if (near->remote == 0 || far->remote == 0) return Code::bad_window;
+  if (!group.all(lane.watch.healthy())) return lane.watch.failure();
+  const Transfer transfer{m.way == Move::kPut ? Opcode::write : Opcode::read,
+                          blocks,
+                          m.near_end(),
+                          near,
+                          far,
+                          m.far_offset,
+                          m.bytes};
+  return lane.watch.settle(group,
+                           !group.is_leader() || post_in_order(lane.wire(), transfer, notice));
 }
 
 }  // namespace multipeer::detail

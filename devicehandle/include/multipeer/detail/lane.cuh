@@ -1,7 +1,7 @@
 // What the protocols need to know of a peer, and of one channel to it.
 #pragma once
 
-#include <multipeer/detail/watch.cuh>
+#include <multipeer/detail/wire.cuh>
 
 namespace multipeer::detail {
 
@@ -10,16 +10,34 @@ struct Link {
   Watch watch;
   Shape shape;
   PeerEntry entry;
+
+  // For a queued peer.
+  MULTIPEER_FN Wire wire(uint32_t channel = 0) const {
+    return {watch, reinterpret_cast<const Remote*>(entry.state + kRemoteOffset), entry.outbox,
+            channel};
+  }
 };
+
+// The host may connect a queued peer while kernels run. It writes the inbox's address last.
+MULTIPEER_FN PeerEntry read_queued_entry(const PeerEntry* entry) {
+  if (load_acquire(reinterpret_cast<const uint64_t*>(&entry->inbox)) == 0) return {};
+  return *entry;
+}
 
 struct Lane : Link {
   uint32_t channel;
 
   MULTIPEER_FN Mailbox* here() const { return shape.mailbox(entry.inbox, channel); }
   MULTIPEER_FN Mailbox* there() const { return shape.mailbox(entry.outbox, channel); }
-  MULTIPEER_FN ChannelState* state() const { return shape.channel_state(entry.state, channel); }
+  MULTIPEER_FN ChannelState* state() const {
+    return in_global(shape.channel_state(entry.state, channel));
+  }
+  MULTIPEER_FN Wire wire() const { return Link::wire(channel); }
 
-  // Makes the channel's next message carry a fence, so that it cannot overtake this call.
+  MULTIPEER_FN bool mapped() const { return (status == Code::ok) & !entry.queued; }
+
+  // Makes a mapped channel's next message carry a fence, so that it cannot overtake this call. A
+  // barrier must follow within the call.
   template <class Group>
   MULTIPEER_FN void mark_unfenced(const Group& group) const {
     if (group.is_leader()) store_local(&state()->send.packets.unfenced, 1);

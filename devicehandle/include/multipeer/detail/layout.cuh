@@ -1,7 +1,8 @@
 // The memory behind a handle. The Go package internal/layout mirrors what the host fills in.
 //
 // For each mapped peer a rank has an inbox, which only that peer writes, and private state. So
-// every poll reads local memory, and all that crosses the link is stores.
+// every poll reads local memory, and all that crosses the link is stores. For a network peer those
+// stores go to a local mirror of its inbox, and a queue carries them over.
 #pragma once
 
 #include <multipeer/detail/platform.cuh>
@@ -61,6 +62,7 @@ struct alignas(kAlign) Mailbox {
   alignas(32) uint32_t staged;       // bytes that the peer has put in this staging ring
   alignas(32) uint32_t unstaged;     // bytes that it has taken from its own
   alignas(32) uint32_t lines_taken;  // lines that it has taken from its own packet ring
+  alignas(32) uint32_t lines_sent;   // lines that its queue has put in this packet ring
   alignas(kAlign) Vector lines[kLines];
 };
 
@@ -97,7 +99,7 @@ struct SignalState {
 // Sizes a pair's memory, and finds its parts.
 //
 //   inbox: trial bytes | signals | barrier flags | (Mailbox, staging ring) for each channel
-//   state: signal lock | SignalState | barrier epochs | ChannelState for each channel
+//   state: signal lock, Remote | SignalState | barrier epochs | ChannelState for each channel
 struct Shape {
   uint32_t channels, signals, barriers, staging_bytes;
 
@@ -164,6 +166,34 @@ struct Part {
   char* mapped;  // a multiple of 16, or null
   Region region;
 };
+
+// One queue pair, as its sender sees it.
+struct alignas(kAlign) Queue {
+  Vector* ring;
+  uint32_t* record;
+  uint64_t* doorbell;  // null if a CPU watches the record
+  const uint64_t* completions;
+  uint32_t* completion_record;
+  uint32_t depth, completion_depth, number, rail;
+
+  // The kernels' own. They count requests, and are too wide to wrap.
+  uint64_t reserved;
+  uint64_t published;
+  uint64_t completed;
+  uint64_t unflushed;  // up to the last one-sided request
+  uint64_t flushing;   // up to the last read that flushes
+  uint32_t poll_lock;
+  uint32_t polled;  // completions taken
+};
+
+// How to reach a queued peer.
+struct Remote {
+  Queue* queues;
+  uint32_t queue_count;
+  Region inbox;  // and the mirror
+};
+
+constexpr uint32_t kRemoteOffset = 64;  // in the state
 
 struct WindowData {
   char* local;

@@ -1,7 +1,7 @@
-// Two-sided calls on mapped peers: the choice between packets and staging, and their barriers.
+// Two-sided calls in general: the choice between packets and staging, and their barriers.
 //
-// Each call opens with a barrier, which hands the caller's buffers and the channel's cursors to all
-// threads, and closes with one, which hands them back. The cursors are saved only on success.
+// Each call opens with a barrier, which hands the caller's buffers to all threads, and closes with
+// one, which hands them back and publishes the channel's cursors.
 #pragma once
 
 #include <multipeer/detail/bulk_pipeline.cuh>
@@ -24,92 +24,107 @@ MULTIPEER_FN bool run_staged(const Group& group, Route& route, const F& f, size_
   return ok;
 }
 
+// The whole of a staged message's part in the packet ring, so that the pipeline need not carry it.
 template <class Group>
-MULTIPEER_FN bool read_head(const Group& group, const PacketReader& reader) {
-  return group.all(!group.is_leader() || reader.read_head());
+MULTIPEER_FN bool send_head(const Group& group, const Lane& to, size_t bytes) {
+  if (!group.is_leader()) return true;
+  PacketWriter writer(to, bytes);
+  if (!writer.reserve(Alone{})) return false;
+  writer.write(0, bytes);
+  writer.dispatch();
+  writer.commit();
+  return true;
 }
 
-template <class Group, class... Messages>
-MULTIPEER_FN Status conclude(const Group& group, const Watch& watch, bool ok,
-                             const Messages&... messages) {
-  if (!ok) return watch.failure();
-  if (group.is_leader()) (messages.commit(), ...);
-  return Code::ok;
+template <class Group>
+MULTIPEER_FN bool recv_head(const Group& group, const Lane& from, size_t bytes) {
+  if (!group.is_leader()) return true;
+  const PacketReader reader(from, bytes);
+  if (!reader.admit(Alone{}) || !reader.read_head()) return false;
+  reader.return_credit();
+  reader.commit();
+  return true;
+}
+
+// The closing barrier. A queue may have failed the leader since the last vote.
+template <class Group>
+MULTIPEER_FN Status conclude(const Group& group, const Watch& watch, bool ok) {
+  return ok ? watch.settle(group, watch.healthy()) : watch.failure();
 }
 
 template <class Group, class F>
-MULTIPEER_FN Status send(const Group& group, const Lane& to, const char* src, size_t bytes,
-                         const F& f) {
+MULTIPEER_COLD Status send(Group group, Lane to, const char* src, size_t bytes, F f) {
+  if (to.status != Code::ok) return to.status;
+  if (!suits<F>(src, bytes)) return Code::bad_argument;
   if (!group.all(to.watch.healthy())) return to.watch.failure();
+
+  if (is_staged(bytes)) {
+    if (!group.all(send_head(group, to, bytes))) return to.watch.failure();
+    SendRoute route{{{}, {to, bytes}}, src};
+    return conclude(group, to.watch, run_staged(group, route, f, bytes, src));
+  }
   PacketWriter writer(to, bytes);
   if (!writer.reserve(group)) return to.watch.failure();
-
-  if (!is_staged(bytes)) {
-    const uint32_t n = static_cast<uint32_t>(bytes);
-    relay_lines(group, writer.lines(), n, f, Lines<const char>{src, n}, writer);
-    group.sync();
-    return conclude(group, to.watch, true, writer);
-  }
-  if (group.is_leader()) writer.write(0, bytes);
-  SendRoute route{{{}, {to, bytes}}, src};
-  return conclude(group, to.watch, run_staged(group, route, f, bytes, src), writer);
+  const uint32_t n = static_cast<uint32_t>(bytes);
+  relay_lines(group, writer.lines(), n, f, Lines<const char>{src, n}, writer);
+  group.sync();
+  if (group.is_leader()) writer.dispatch(), writer.commit();
+  return conclude(group, to.watch, true);
 }
 
 template <class Group, class F>
-MULTIPEER_FN Status recv(const Group& group, const Lane& from, char* dst, size_t bytes,
-                         const F& f) {
+MULTIPEER_COLD Status recv(Group group, Lane from, char* dst, size_t bytes, F f) {
+  if (from.status != Code::ok) return from.status;
+  if (!suits<F>(dst, bytes)) return Code::bad_argument;
   if (!group.all(from.watch.healthy())) return from.watch.failure();
-  const PacketReader reader(from, bytes);
 
-  if (!is_staged(bytes)) {
-    const uint32_t n = static_cast<uint32_t>(bytes);
-    const bool ok = relay_lines(group, reader.lines(), n, f, reader, Lines<char>{dst, n});
-    return conclude(group, from.watch, group.all(ok), reader);
+  if (is_staged(bytes)) {
+    RecvRoute route{{{from, bytes}, {}}, dst};
+    const bool ok =
+        group.all(recv_head(group, from, bytes)) && run_staged(group, route, f, bytes, dst);
+    return conclude(group, from.watch, ok);
   }
-  RecvRoute route{{{from, bytes}, {}}, dst};
-  const bool ok = read_head(group, reader) && run_staged(group, route, f, bytes, dst);
-  return conclude(group, from.watch, ok, reader);
+  const PacketReader reader(from, bytes);
+  const uint32_t n = static_cast<uint32_t>(bytes);
+  const bool ok = reader.admit(group) &&
+                  group.all(relay_lines(group, reader.lines(), n, f, reader, Lines<char>{dst, n}));
+  if (ok && group.is_leader()) reader.return_credit(), reader.commit();
+  return conclude(group, from.watch, ok);
 }
 
+// Sends and receives two staged messages together.
 template <class Group, class F>
-MULTIPEER_FN Status send_recv(const Group& group, const Lane& to, const char* src,
-                              size_t send_bytes, const Lane& from, char* dst, size_t recv_bytes,
-                              const F& f) {
-  // A small send needs no receiver. So whoever gets a large message from a rank that receives a
-  // small one is never stuck behind its own send, and sending first is safe in both cases.
-  if (!is_staged(send_bytes) || !is_staged(recv_bytes)) {
-    const Status sent = send(group, to, src, send_bytes, Identity{});
-    return sent ? recv(group, from, dst, recv_bytes, f) : sent;
-  }
-
+MULTIPEER_COLD Status exchange(Group group, Lane to, const char* src, size_t send_bytes, Lane from,
+                               char* dst, size_t recv_bytes, F f) {
   if (!group.all(to.watch.healthy())) return to.watch.failure();
-  PacketWriter writer(to, send_bytes);
-  const PacketReader reader(from, recv_bytes);
-  if (!writer.reserve(group)) return to.watch.failure();
-  if (group.is_leader()) writer.write(0, send_bytes);
   ExchangeRoute route{{{from, recv_bytes}, {to, send_bytes}}, src, dst};
   const bool ok =
-      read_head(group, reader) && run_staged(group, route, f, send_bytes + recv_bytes, src, dst);
-  return conclude(group, to.watch, ok, writer, reader);
+      group.all(send_head(group, to, send_bytes) && recv_head(group, from, recv_bytes)) &&
+      run_staged(group, route, f, send_bytes + recv_bytes, src, dst);
+  return conclude(group, to.watch, ok);
 }
 
 template <class Group, class F>
-MULTIPEER_FN Status forward(const Group& group, const Lane& from, const Lane& to, char* keep,
-                            size_t bytes, const F& f) {
+MULTIPEER_COLD Status forward(Group group, Lane from, Lane to, char* keep, size_t bytes, F f) {
   if (!group.all(to.watch.healthy())) return to.watch.failure();
+
+  if (is_staged(bytes)) {
+    ForwardRoute route{{{from, bytes}, {to, bytes}}, keep};
+    const bool ok = group.all(recv_head(group, from, bytes) && send_head(group, to, bytes)) &&
+                    run_staged(group, route, f, bytes, keep);
+    return conclude(group, to.watch, ok);
+  }
   PacketWriter writer(to, bytes);
   const PacketReader reader(from, bytes);
-  if (!writer.reserve(group)) return to.watch.failure();
-
-  if (!is_staged(bytes)) {
-    const uint32_t n = static_cast<uint32_t>(bytes);
-    const bool ok = relay_lines(group, reader.lines(), n, f, reader, writer, Lines<char>{keep, n});
-    return conclude(group, to.watch, group.all(ok), writer, reader);
+  const uint32_t n = static_cast<uint32_t>(bytes);
+  const bool ok =
+      writer.reserve(group) && reader.admit(group) &&
+      group.all(relay_lines(group, reader.lines(), n, f, reader, writer, Lines<char>{keep, n}));
+  if (ok && group.is_leader()) {
+    writer.dispatch(), writer.commit();
+    reader.return_credit(), reader.commit();
   }
-  ForwardRoute route{{{from, bytes}, {to, bytes}}, keep};
-  if (!read_head(group, reader)) return to.watch.failure();
-  if (group.is_leader()) writer.write(0, bytes);
-  return conclude(group, to.watch, run_staged(group, route, f, bytes, keep), writer, reader);
+  return conclude(group, to.watch, ok);
 }
 
 }  // namespace multipeer::detail

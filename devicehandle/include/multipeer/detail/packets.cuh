@@ -10,6 +10,12 @@
 //
 // Messages follow each other without gaps. Every line is thus rewritten on every lap, a stale line
 // always has the wrong phase, and the ring needs no cleaning when a counter wraps.
+//
+// Credit needs no fence either. It depends on every packet having shown this lap's tag, so no later
+// lap's can have come first.
+//
+// A queue promises nothing of the order of a write's bytes. There, a count of lines follows each
+// message, and the receiver reads no packet before it.
 #pragma once
 
 #include <multipeer/detail/copy.cuh>
@@ -17,16 +23,10 @@
 
 namespace multipeer::detail {
 
-#ifndef TUNE_PACKETS
-#define TUNE_PACKETS 8192
-#endif
-
 // Longer messages go through the staging ring.
-constexpr size_t kMaxPacketBytes = TUNE_PACKETS;
-// A receiver returns credit, which costs a fence, once it has taken this many lines.
-constexpr uint32_t kCreditLines = kLines / 2;
-// Lines that one thread has in flight.
-constexpr uint32_t kLineBatch = 4;
+constexpr size_t kMaxPacketBytes = 16 * 1024;
+// A receiver returns credit once it has taken this many lines.
+constexpr uint32_t kCreditLines = kLines / 4;
 
 static_assert(kMaxPacketBytes / 8 + kCreditLines <= kLines, "a drained ring must hold any message");
 
@@ -36,16 +36,22 @@ MULTIPEER_FN bool is_staged(size_t bytes) { return bytes > kMaxPacketBytes; }
 MULTIPEER_FN uint32_t tag_of(uint64_t packet) { return static_cast<uint32_t>(packet >> 32); }
 MULTIPEER_FN uint64_t data_of(Vector line) { return (line.low & 0xffffffff) | line.high << 32; }
 
+// The group of a leader that works by itself.
+struct Alone {
+  MULTIPEER_FN bool is_leader() const { return true; }
+  MULTIPEER_FN bool all(bool vote) const { return vote; }
+};
+
 // One message's place in a packet ring. Every thread of the group holds an equal copy.
 class Packets {
  public:
   MULTIPEER_FN uint32_t lines() const { return lines_; }
 
  protected:
-  MULTIPEER_FN Packets(const Lane& lane, PacketCursor* home, size_t bytes)
+  MULTIPEER_FN Packets(const Lane& lane, PacketCursor* home, PacketCursor cursor, size_t bytes)
       : lane_(lane),
         home_(home),
-        cursor_(*home),
+        cursor_(cursor),
         length_(is_staged(bytes) ? kStaged : static_cast<uint32_t>(bytes)),
         lines_(is_staged(bytes) || bytes == 0 ? 1 : (length_ + 7) / 8) {}
 
@@ -56,6 +62,8 @@ class Packets {
     return phase | (cursor_.sequence & kStaged) << 15 | length_;
   }
 
+  MULTIPEER_FN uint32_t end() const { return cursor_.line + lines_; }
+
   const Lane& lane_;
   PacketCursor* home_;
   PacketCursor cursor_;
@@ -65,92 +73,132 @@ class Packets {
 class PacketWriter : public Packets {
  public:
   MULTIPEER_FN PacketWriter(const Lane& lane, size_t bytes)
-      : Packets(lane, &lane.state()->send.packets, bytes) {}
+      : Packets(lane, &lane.state()->send.packets, lane.state()->send.packets, bytes) {}
+
+  // Whether the message can be stored at once, and with no fence.
+  MULTIPEER_FN bool is_clear() const { return has_room() & (cursor_.unfenced == 0); }
 
   // Waits until the message fits. The whole group calls it and gets one answer.
   template <class Group>
   MULTIPEER_FN bool reserve(const Group& group) {
-    const uint32_t needed = cursor_.line + lines_ - kLines;
-    if (reached(cursor_.credit, needed)) return true;
+    if (has_room()) return true;
     return group.all(!group.is_leader() ||
                      await_counter(lane_.watch, Wait::packet_room, lane_.channel,
-                                   &lane_.here()->lines_taken, needed, cursor_.credit));
+                                   &lane_.here()->lines_taken, end() - kLines, cursor_.credit));
+  }
+
+  MULTIPEER_FN void write_unordered(uint32_t line, uint64_t data) const {
+    store_halves(&lane_.there()->lines[slot(line)], packets(line, data));
   }
 
   MULTIPEER_FN void write(uint32_t line, uint64_t data) const {
-    const uint64_t tag_bits = uint64_t{tag(line)} << 32;
-    const Vector packets{tag_bits | (data & 0xffffffff), tag_bits | data >> 32};
-    Vector* to = &lane_.there()->lines[slot(line)];
-    if (line != 0 || !cursor_.unfenced) return store_halves(to, packets);
+    if (line != 0 || !cursor_.unfenced) return write_unordered(line, data);
     // The channel's earlier puts and signals happen before this store, through the call's opening
     // barrier, and so before whatever follows the receiver's acquire.
-    store_release(&to->low, packets.low | uint64_t{kFenced} << 32);
-    store_relaxed(&to->high, packets.high);
+    Vector* to = &lane_.there()->lines[slot(0)];
+    store_release(&to->low, packets(0, data).low | uint64_t{kFenced} << 32);
+    store_relaxed(&to->high, packets(0, data).high);
   }
 
-  // By the leader, after a barrier that follows every thread's construction.
-  MULTIPEER_FN void commit() const {
-    *home_ = {cursor_.line + lines_, cursor_.credit, cursor_.sequence + 1, 0};
+  // Sends what has been written, if a queue must carry it. By the leader, after a barrier that
+  // follows the others' writes.
+  MULTIPEER_FN void dispatch() const {
+    if (!lane_.entry.queued) return;
+    constexpr uint32_t kLineBytes = sizeof(Vector);
+    Mailbox* mirror = lane_.there();
+    ship(lane_.wire(),
+         {mirror->lines, kLines * kLineBytes, slot(0) * kLineBytes, lines_ * kLineBytes},
+         &mirror->lines_sent, end());
+  }
+
+  // Looks for credit before it runs out, while the message is on its way. For mapped peers.
+  MULTIPEER_FN void top_up() {
+    if (end() - cursor_.credit > kLines / 2)
+      cursor_.credit = load_relaxed(&lane_.here()->lines_taken);
+  }
+
+  // By the leader, between a barrier that follows every thread's construction and the call's last.
+  MULTIPEER_FN void commit() const { *home_ = {end(), cursor_.credit, cursor_.sequence + 1, 0}; }
+
+ private:
+  MULTIPEER_FN bool has_room() const { return reached(cursor_.credit, end() - kLines); }
+
+  MULTIPEER_FN Vector packets(uint32_t line, uint64_t data) const {
+    const uint64_t tag_bits = uint64_t{tag(line)} << 32;
+    return {tag_bits | (data & 0xffffffff), tag_bits | data >> 32};
   }
 };
 
 class PacketReader : public Packets {
  public:
   MULTIPEER_FN PacketReader(const Lane& lane, size_t bytes)
-      : Packets(lane, &lane.state()->recv.packets, bytes), bytes_(bytes) {}
+      : PacketReader(lane, lane.state()->recv.packets, bytes) {}
 
-  // Waits for those of lines first, first + stride, ... that belong to the message. It polls them
-  // all together: they are sent together, and each poll is a trip to memory.
-  template <uint32_t kCount>
-  MULTIPEER_FN bool read(uint32_t first, uint32_t stride, uint64_t (&data)[kCount]) const {
-    const Vector* ring = lane_.here()->lines;
-    Vector got[kCount] = {};
+  MULTIPEER_FN PacketReader(const Lane& lane, PacketCursor cursor, size_t bytes)
+      : Packets(lane, &lane.state()->recv.packets, cursor, bytes), bytes_(bytes) {}
+
+  // Waits until the packets may be read. The whole group calls it and gets one answer.
+  template <class Group>
+  MULTIPEER_FN bool admit(const Group& group) const {
+    if (!lane_.entry.queued) return true;
+    uint32_t seen;
+    return group.all(!group.is_leader() ||
+                     await_counter(lane_.watch, Wait::packet, lane_.channel,
+                                   &lane_.here()->lines_sent, cursor_.line + 1, seen));
+  }
+
+  // Polls a line for a while. False if it has not come, or needs more than a look at its tags.
+  MULTIPEER_FN bool try_read(uint32_t line, uint64_t& data) const {
+    const Vector* from = &lane_.here()->lines[slot(line)];
+    const uint32_t want = tag(line);
+    Vector got;
+    const bool came = poll_briefly(
+        got, [=] { return load_halves(from); }, [=](Vector v) { return tag_of(v.high) == want; });
+    data = data_of(got);
+    return came & (tag_of(got.low) == want);
+  }
+
+  MULTIPEER_FN bool read(uint32_t line, uint64_t& data) const {
+    const Vector* from = &lane_.here()->lines[slot(line)];
     for (Spin spin;;) {
-      uint32_t wrong = 0;
-      MULTIPEER_UNROLL
-      for (uint32_t k = 0; k < kCount; ++k) {
-        if (first + k * stride < lines_) got[k] = load_halves(&ring[slot(first + k * stride)]);
+      const Vector got = load_halves(from);
+      const uint32_t error =
+          ((tag_of(got.low) ^ tag(line)) | (tag_of(got.high) ^ tag(line))) & ~kFenced;
+      if (error == 0) {
+        if (tag_of(got.low) & kFenced) load_acquire(&from->low);
+        data = data_of(got);
+        return true;
       }
-      MULTIPEER_UNROLL
-      for (uint32_t k = 0; k < kCount; ++k) {
-        if (first + k * stride < lines_) wrong |= tag_error(got[k], first + k * stride);
-      }
-      if (wrong == 0) break;
       // Only the first line is sure to be of the message that is really there.
-      const uint32_t head_error = tag_error(got[0], 0);
-      if (first == 0 && head_error != 0 && !(head_error & kPhase)) return mismatch(got[0]);
+      if (line == 0 && !(error & kPhase)) return mismatch(got);
       if (!spin.again(lane_.watch, {Wait::packet, lane_.channel, cursor_.sequence + uint64_t{1},
                                     cursor_.sequence})) {
         return false;
       }
     }
-    if (tag_of(got[0].low) & kFenced) load_acquire(&ring[slot(0)].low);
-    MULTIPEER_UNROLL
-    for (uint32_t k = 0; k < kCount; ++k) data[k] = data_of(got[k]);
-    return true;
   }
 
   // Waits for the head of a staged message.
   MULTIPEER_FN bool read_head() const {
-    uint64_t length[1] = {};
-    return read(0, 0, length) && (length[0] == bytes_ || mismatch(length[0]));
+    uint64_t length = 0;
+    return read(0, length) && (length == bytes_ || mismatch(length));
   }
 
-  // By the leader, after a barrier that follows every thread's reads. The release keeps the
-  // sender's next lap from overtaking them.
+  // By the leader, between a barrier that follows every thread's construction and the call's last.
   MULTIPEER_FN void commit() const {
-    PacketCursor next{cursor_.line + lines_, cursor_.credit, cursor_.sequence + 1, 0};
-    if (next.line - next.credit >= kCreditLines) {
-      next.credit = next.line;
-      store_release(&lane_.there()->lines_taken, next.credit);
-    }
-    *home_ = next;
+    *home_ = {end(), owes_credit() ? end() : cursor_.credit, cursor_.sequence + 1, 0};
+  }
+
+  // By the leader, after a barrier that follows every thread's reads.
+  MULTIPEER_FN void return_credit() const {
+    if (!owes_credit()) return;
+    uint32_t* counter = &lane_.there()->lines_taken;
+    if (!lane_.entry.queued) return store_relaxed(counter, end());
+    ship(lane_.wire(), {}, counter, end());
   }
 
  private:
-  MULTIPEER_FN uint32_t tag_error(Vector got, uint32_t line) const {
-    return ((tag_of(got.low) ^ tag(line)) | (tag_of(got.high) ^ tag(line))) & ~kFenced;
-  }
+  MULTIPEER_FN bool owes_credit() const { return end() - cursor_.credit >= kCreditLines; }
 
   MULTIPEER_FN bool mismatch(Vector head) const {
     const uint32_t length = tag_of(head.low) & kStaged;
@@ -174,12 +222,8 @@ struct Lines {
 
   MULTIPEER_FN uint32_t bytes_in(uint32_t line) const { return least(8u, bytes - 8 * line); }
 
-  MULTIPEER_FN bool read(uint32_t first, uint32_t stride, uint64_t (&data)[kLineBatch]) const {
-    MULTIPEER_UNROLL
-    for (uint32_t k = 0; k < kLineBatch; ++k) {
-      const uint32_t line = first + k * stride;
-      data[k] = 8 * line < bytes ? load_word(buffer + 8 * line, bytes_in(line)) : 0;
-    }
+  MULTIPEER_FN bool read(uint32_t line, uint64_t& data) const {
+    data = load_word(buffer + 8 * line, bytes_in(line));
     return true;
   }
 
@@ -193,16 +237,11 @@ template <class Group, class F, class Source, class... Sinks>
 MULTIPEER_FN bool relay_lines(const Group& group, uint32_t lines, uint32_t bytes, const F& f,
                               const Source& source, const Sinks&... sinks) {
   MULTIPEER_NO_UNROLL
-  for (uint32_t first = group.rank(); first < lines; first += kLineBatch * group.size()) {
-    uint64_t data[kLineBatch] = {};
-    if (!source.read(first, group.size(), data)) return false;
-    MULTIPEER_UNROLL
-    for (uint32_t k = 0; k < kLineBatch; ++k) {
-      const uint32_t line = first + k * group.size();
-      if (line >= lines) break;
-      const uint64_t result = apply(f, data[k], 8 * line, bytes - 8 * line);
-      (sinks.write(line, result), ...);
-    }
+  for (uint32_t line = group.rank(); line < lines; line += group.size()) {
+    uint64_t data = 0;
+    if (!source.read(line, data)) return false;
+    data = apply(f, data, 8 * line, bytes - 8 * line);
+    (sinks.write(line, data), ...);
   }
   return true;
 }

@@ -5,6 +5,8 @@
 #define MULTIPEER_CUDA 1
 #define MULTIPEER_FN __device__ __forceinline__
 #define MULTIPEER_COLD inline __device__ __noinline__
+#define MULTIPEER_ASSUME(fact) \
+  if (!(fact)) __builtin_unreachable()
 #define MULTIPEER_UNROLL _Pragma("unroll")
 #define MULTIPEER_NO_UNROLL _Pragma("unroll 1")
 #else
@@ -13,9 +15,12 @@
 #define MULTIPEER_CUDA 0
 #define MULTIPEER_FN inline
 #define MULTIPEER_COLD inline __attribute__((cold))
+#define MULTIPEER_ASSUME(fact) static_cast<void>(0)
 #define MULTIPEER_UNROLL
 #define MULTIPEER_NO_UNROLL
 #endif
+
+#define MULTIPEER_LIKELY(condition) __builtin_expect(static_cast<bool>(condition), 1)
 
 namespace multipeer {
 
@@ -48,6 +53,14 @@ MULTIPEER_FN bool reached(uint32_t counter, uint32_t mark) {
 }
 MULTIPEER_FN bool reached(uint64_t counter, uint64_t mark) {
   return static_cast<int64_t>(counter - mark) >= 0;
+}
+
+MULTIPEER_FN uint32_t big_endian(uint32_t x) {
+  return x << 24 | (x & 0xff00) << 8 | (x >> 8 & 0xff00) | x >> 24;
+}
+MULTIPEER_FN uint64_t big_endian(uint64_t x) {
+  return uint64_t{big_endian(static_cast<uint32_t>(x))} << 32 |
+         big_endian(static_cast<uint32_t>(x >> 32));
 }
 
 // The widest load or store of one thread.

@@ -31,6 +31,29 @@ MULTIPEER_FN void store<Vector>(void* p, Vector value) {
   *static_cast<ulonglong2*>(p) = {value.low, value.high};
 }
 
+// Loads from global memory that the compiler issues in the order written.
+MULTIPEER_FN uint64_t load_early(const uint64_t* p) {
+  uint64_t value;
+  asm volatile("ld.relaxed.cta.global.u64 %0, [%1];" : "=l"(value) : "l"(p) : "memory");
+  return value;
+}
+
+MULTIPEER_FN Vector load_early(const Vector* p) {
+  Vector v;
+  asm volatile("ld.relaxed.cta.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(v.low), "=l"(v.high)
+               : "l"(p)
+               : "memory");
+  return v;
+}
+
+// Tells the compiler that memory is not shared or local, which it cannot see in a loaded pointer.
+template <class T>
+MULTIPEER_FN T* in_global(T* p) {
+  __builtin_assume(__isGlobal(p));
+  return p;
+}
+
 // ---- Atomic accesses to global memory.
 
 #define MULTIPEER_LOAD(name, type, op, reg)                             \
@@ -47,6 +70,7 @@ MULTIPEER_FN void store<Vector>(void* p, Vector value) {
 MULTIPEER_LOAD(load_relaxed, uint32_t, "ld.relaxed.sys.global.u32", "r")
 MULTIPEER_LOAD(load_acquire, uint32_t, "ld.acquire.sys.global.u32", "r")
 MULTIPEER_LOAD(load_acquire, uint64_t, "ld.acquire.sys.global.u64", "l")
+MULTIPEER_STORE(store_relaxed, uint32_t, "st.relaxed.sys.global.u32", "r")
 MULTIPEER_STORE(store_relaxed, uint64_t, "st.relaxed.sys.global.u64", "l")
 MULTIPEER_STORE(store_release, uint32_t, "st.release.sys.global.u32", "r")
 MULTIPEER_STORE(store_release, uint64_t, "st.release.sys.global.u64", "l")
@@ -60,6 +84,10 @@ MULTIPEER_STORE(store_after_fence, uint32_t, "st.relaxed.sys.global.u32", "r")
 MULTIPEER_LOAD(load_nearby, uint32_t, "ld.relaxed.cta.global.u32", "r")
 MULTIPEER_STORE(store_local, uint32_t, "st.relaxed.gpu.global.u32", "r")
 MULTIPEER_STORE(unlock, uint32_t, "st.release.gpu.global.u32", "r")
+MULTIPEER_LOAD(load_local, uint64_t, "ld.relaxed.gpu.global.u64", "l")
+MULTIPEER_LOAD(acquire_local, uint64_t, "ld.acquire.gpu.global.u64", "l")
+MULTIPEER_STORE(release_local, uint64_t, "st.release.gpu.global.u64", "l")
+MULTIPEER_STORE(max_local, uint64_t, "red.relaxed.gpu.global.max.u64", "l")
 
 #undef MULTIPEER_LOAD
 #undef MULTIPEER_STORE
@@ -72,6 +100,16 @@ MULTIPEER_FN bool claim(uint32_t* p, uint32_t value) {
                : "l"(p), "r"(value)
                : "memory");
   return old == 0;
+}
+
+// Adds to a word of this rank, with no order, and returns its old value.
+MULTIPEER_FN uint64_t fetch_add_local(uint64_t* p, uint64_t value) {
+  uint64_t old;
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
+               : "=l"(old)
+               : "l"(p), "l"(value)
+               : "memory");
+  return old;
 }
 
 // Two relaxed accesses in one instruction. Each half is atomic; the pair is not.
@@ -121,14 +159,17 @@ MULTIPEER_FN uint64_t now_ns() {
   return ns;
 }
 
-// Called after each failed poll. True when the wait should look at its deadline and at the abort
-// word, which costs a trip to the host. That is one microsecond in every two milliseconds of the
-// SM's clock, not every so many polls, so that a long run of short waits sees an abort too.
-MULTIPEER_FN bool pause(uint32_t /*polls*/) {
+// Whether a wait should look at its deadline and at the abort word, which costs a trip to the host.
+// That is one microsecond in every two milliseconds of the SM's clock, not every so many polls, so
+// that a long run of short waits sees an abort too.
+MULTIPEER_FN bool time_to_look() {
   uint32_t cycles;
   asm volatile("mov.u32 %0, %%clock;" : "=r"(cycles));
   return cycles % (1u << 22) < (1u << 11);
 }
+
+// Lets other threads run after a failed poll, where they need that.
+MULTIPEER_FN void pause(uint32_t /*polls*/) {}
 
 // ---- The bulk copy engine. One thread drives it; sizes and addresses are multiples of 16.
 
@@ -145,6 +186,22 @@ MULTIPEER_FN uint32_t shared_address(const void* p) {
 // Orders this thread's ordinary accesses, and all that they are ordered after, before the engine's.
 // The other direction needs no fence: a bulk copy's completion implies one.
 MULTIPEER_FN void bulk_fence() { asm volatile("fence.proxy.async;" ::: "memory"); }
+MULTIPEER_FN void bulk_fence_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// For a word of shared memory.
+MULTIPEER_FN void release_shared(uint64_t* p, uint64_t value) {
+  asm volatile("st.release.cta.shared.u64 [%0], %1;" ::"r"(shared_address(p)), "l"(value)
+               : "memory");
+}
+
+MULTIPEER_FN uint64_t acquire_shared(const uint64_t* p) {
+  uint64_t value;
+  asm volatile("ld.acquire.cta.shared.u64 %0, [%1];"
+               : "=l"(value)
+               : "r"(shared_address(p))
+               : "memory");
+  return value;
+}
 
 // A latch is a word of shared memory that tells when a load has landed.
 MULTIPEER_FN void latch_open(uint64_t* latch) {

@@ -19,6 +19,16 @@ inline void store(void* p, T value) {
 }
 
 template <class T>
+inline T load_early(const T* p) {
+  return load<T>(p);
+}
+
+template <class T>
+inline T* in_global(T* p) {
+  return p;
+}
+
+template <class T>
 inline T load_relaxed(const T* p) {
   return __atomic_load_n(p, __ATOMIC_RELAXED);
 }
@@ -46,6 +56,20 @@ inline void store_after_fence(uint32_t* p, uint32_t value) { store_release(p, va
 inline uint32_t load_nearby(const uint32_t* p) { return load_relaxed(p); }
 inline void store_local(uint32_t* p, uint32_t value) { store_relaxed(p, value); }
 inline void unlock(uint32_t* p, uint32_t value) { store_release(p, value); }
+inline uint64_t load_local(const uint64_t* p) { return load_relaxed(p); }
+inline uint64_t acquire_local(const uint64_t* p) { return load_acquire(p); }
+inline void release_local(uint64_t* p, uint64_t value) { store_release(p, value); }
+
+inline void max_local(uint64_t* p, uint64_t value) {
+  uint64_t old = load_relaxed(p);
+  while (old < value &&
+         !__atomic_compare_exchange_n(p, &old, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+}
+
+inline uint64_t fetch_add_local(uint64_t* p, uint64_t value) {
+  return __atomic_fetch_add(p, value, __ATOMIC_RELAXED);
+}
 
 inline bool claim(uint32_t* p, uint32_t value) {
   uint32_t zero = 0;
@@ -77,10 +101,8 @@ inline bool block_barrier(unsigned threads, bool vote) { return host::barrier(0,
 
 inline uint64_t now_ns() { return host::now_ns(); }
 
-inline bool pause(uint32_t polls) {
-  host::yield(polls);
-  return true;
-}
+inline bool time_to_look() { return true; }
+inline void pause(uint32_t polls) { host::yield(polls); }
 
 // The CPU stands in for the bulk copy engine, so that its pipeline runs on every machine.
 #define MULTIPEER_BULK_COPY 1
@@ -88,6 +110,9 @@ inline bool pause(uint32_t polls) {
 inline bool bulk_reaches(const void*) { return true; }
 inline bool bulk_stages_in(const void*) { return true; }
 inline void bulk_fence() {}
+inline void bulk_fence_global() {}
+inline void release_shared(uint64_t* p, uint64_t value) { store_release(p, value); }
+inline uint64_t acquire_shared(const uint64_t* p) { return load_acquire(p); }
 inline void latch_open(uint64_t*) {}
 inline void latch_close(uint64_t*) {}
 inline void bulk_await_load(uint64_t*, uint32_t) {}

@@ -25,6 +25,8 @@ struct Step {
 
 template <class In, class Out>
 struct Ends {
+  static constexpr bool kHasEnds = true;
+
   In in;
   Out out;
 
@@ -111,6 +113,8 @@ struct ForwardRoute : Ends<Receiver, Sender> {
 
 // A put or get, which waits for no one.
 struct DirectRoute : Ends<NoEnd, NoEnd> {
+  static constexpr bool kHasEnds = false;
+
   const char* src;
   char* dst;
   size_t left;

@@ -10,16 +10,17 @@
 namespace multipeer::detail {
 
 // One end of a staging ring, for one message. All threads of a group follow its position; only the
-// leader talks to the other end.
+// leader listens to the other end.
 template <bool kSends>
 class StagingEnd {
  public:
   MULTIPEER_FN StagingEnd(const Lane& lane, size_t bytes)
-      : lane_(lane), cursor_(*home()), bytes_(bytes) {}
+      : lane_(lane), cursor_(*home()), told_offset_(cursor_.offset), bytes_(bytes) {}
 
   MULTIPEER_FN size_t at() const { return at_; }
   MULTIPEER_FN bool finished() const { return at_ == bytes_; }
   MULTIPEER_FN uint32_t mark() const { return cursor_.mark; }
+  MULTIPEER_FN uint32_t known() const { return cursor_.known; }
 
   MULTIPEER_FN char* position() const {
     return reinterpret_cast<char*>((kSends ? lane_.there() : lane_.here()) + 1) + cursor_.offset;
@@ -59,18 +60,35 @@ class StagingEnd {
   }
 
   // Notes that all up to `mark` is done. Telling costs a fence, so small advances are saved up,
-  // unless a sender is about to stop.
+  // unless a sender is about to stop. One thread makes all of a message's calls.
   MULTIPEER_FN void passed(uint32_t mark, bool stopping) {
     const uint32_t worthwhile = kSends && stopping ? 1 : lane_.shape.staging_lag();
     if (!reached(mark, cursor_.told + worthwhile)) return;
-    store_release(kSends ? &lane_.there()->staged : &lane_.there()->unstaged, mark);
-    cursor_.told = mark;
+    uint32_t* counter = kSends ? &lane_.there()->staged : &lane_.there()->unstaged;
+    if (lane_.entry.queued) {
+      ship(lane_.wire(), kSends ? take_untold(mark) : Stretch{}, counter, mark);
+    } else {
+      store_release(counter, mark);
+    }
+    home()->told = cursor_.told = mark;
   }
 
-  // By the leader, after a barrier that follows every thread's construction.
-  MULTIPEER_FN void commit() const { *home() = cursor_; }
+  // By the leader, between a barrier that follows every thread's construction and the call's last.
+  MULTIPEER_FN void commit() const {
+    home()->mark = cursor_.mark;
+    home()->offset = cursor_.offset;
+    home()->known = cursor_.known;
+  }
 
  private:
+  // A sender starts with nothing untold.
+  MULTIPEER_FN Stretch take_untold(uint32_t mark) {
+    const Stretch untold{lane_.there() + 1, lane_.shape.staging_bytes, told_offset_,
+                         mark - cursor_.told};
+    told_offset_ = (told_offset_ + untold.bytes) % untold.ring_bytes;
+    return untold;
+  }
+
   MULTIPEER_FN StagingCursor* home() const {
     return kSends ? &lane_.state()->send.staging : &lane_.state()->recv.staging;
   }
@@ -81,6 +99,7 @@ class StagingEnd {
 
   const Lane& lane_;
   StagingCursor cursor_;
+  uint32_t told_offset_;
   size_t bytes_, at_ = 0;
 };
 
@@ -88,6 +107,7 @@ class StagingEnd {
 struct NoEnd {
   MULTIPEER_FN bool finished() const { return true; }
   MULTIPEER_FN uint32_t mark() const { return 0; }
+  MULTIPEER_FN uint32_t known() const { return 0; }
   MULTIPEER_FN bool ready(uint32_t) const { return true; }
   MULTIPEER_FN bool await(uint32_t) const { return true; }
   MULTIPEER_FN void passed(uint32_t, bool) const {}

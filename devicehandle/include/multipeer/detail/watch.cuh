@@ -39,10 +39,17 @@ struct Watch {
   // written once, so all threads return the same status.
   template <class Group>
   MULTIPEER_FN Status settle(const Group& group, bool ok) const {
-    return group.all(ok) ? Code::ok : failure();
+    return MULTIPEER_LIKELY(group.all(ok)) ? Code::ok : failure();
   }
 
-  MULTIPEER_FN Code failure() const { return static_cast<Code>(load_relaxed(&rank->failed)); }
+  MULTIPEER_FN Code state() const { return static_cast<Code>(load_relaxed(&rank->failed)); }
+
+  // The state of a rank that is known to have failed.
+  MULTIPEER_FN Code failure() const {
+    const Code code = state();
+    MULTIPEER_ASSUME(code != Code::ok);
+    return code;
+  }
 };
 
 // One thread's wait:
@@ -55,7 +62,8 @@ struct Watch {
 class Spin {
  public:
   MULTIPEER_FN bool again(const Watch& watch, Awaited what) {
-    if (!pause(polls_++)) return true;
+    pause(polls_++);
+    if (!time_to_look()) return true;
     if (load_relaxed(&watch.rank->failed) != 0) return false;
     uint64_t now = now_ns();
     if (since_ == 0) since_ = now;
@@ -70,14 +78,51 @@ class Spin {
   uint64_t since_ = 0;
 };
 
+// The start of a wait, as tight as a loop can be: the clock is read while the poll is in flight.
+// Returns whether `met(seen)`. If not, the caller goes on with a Spin.
+template <class T, class Poll, class Met>
+MULTIPEER_FN bool poll_briefly(T& seen, const Poll& poll, const Met& met) {
+#ifdef TUNE_POLL
+  uint32_t left = time_to_look() ? 1 : 16;
+  do {
+    seen = poll();
+  } while (!met(seen) && --left);
+#else
+  bool due;
+  do {
+    seen = poll();
+    due = time_to_look();
+  } while (!met(seen) && !due);
+#endif
+  return met(seen);
+}
+
+template <class T>
+struct Seen {
+  T value;
+  bool ok;
+};
+
+template <class T>
+MULTIPEER_COLD Seen<T> await_counter_slowly(Watch watch, Awaited what, const T* counter) {
+  for (Spin spin; spin.again(watch, what);) {
+    const T seen = load_acquire(counter);
+    if (reached(seen, static_cast<T>(what.want))) return {seen, true};
+    what.seen = seen;
+  }
+  return {static_cast<T>(what.seen), false};
+}
+
 // Waits, with acquire order, until a wrapping counter reaches `want`. Leaves its value in `seen`.
 template <class T>
 MULTIPEER_FN bool await_counter(const Watch& watch, Wait wait, uint32_t index, const T* counter,
                                 T want, T& seen) {
-  for (Spin spin; !reached(seen = load_acquire(counter), want);) {
-    if (!spin.again(watch, {wait, index, want, seen})) return false;
-  }
-  return true;
+  const auto poll = [=] { return load_acquire(counter); };
+  if (MULTIPEER_LIKELY(poll_briefly(seen, poll, [=](T x) { return reached(x, want); })))
+    return true;
+  const Seen<T> last = await_counter_slowly(watch, {wait, index, want, seen}, counter);
+  seen = last.value;
+  return last.ok;
 }
 
 }  // namespace multipeer::detail

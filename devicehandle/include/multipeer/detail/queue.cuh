@@ -1,0 +1,140 @@
+// A queue pair's send ring and completions, for any number of threads at once. The consumer is an
+// mlx5 NIC or a proxy; the Go package internal/layout states what it must do.
+#pragma once
+
+#include <multipeer/detail/request.cuh>
+#include <multipeer/detail/watch.cuh>
+
+namespace multipeer::detail {
+
+struct Completion {
+  const uint64_t* entry;
+  uint64_t tail;  // the request's index (two bytes), a signature, then opcode and owner bit
+  bool odd_lap;
+
+  // The acquire meets the consumer's writes.
+  MULTIPEER_FN Completion(const Queue& q, uint32_t number)
+      : entry(q.completions + (number & (q.completion_depth - 1)) * 8),
+        tail(big_endian(load_acquire(entry + 7))),
+        odd_lap(number & q.completion_depth) {}
+
+  MULTIPEER_FN uint32_t opcode() const { return tail >> 4 & 15; }
+  MULTIPEER_FN bool has_come() const { return opcode() != 15 && (tail & 1) == odd_lap; }
+  MULTIPEER_FN bool succeeded() const { return has_come() && opcode() == 0; }
+  MULTIPEER_FN uint64_t syndrome() const { return entry[6] >> 56; }
+
+  // The count of complete requests, given an earlier one.
+  MULTIPEER_FN uint64_t count_after(uint64_t earlier) const {
+    return earlier + static_cast<uint16_t>((tail >> 16) + 1 - earlier);
+  }
+};
+
+// Takes completions, up to `mark` if they have come. The caller holds the queue's poll lock.
+//
+// Each look is a trip to the host, so a backlog is taken in strides: no request succeeds after one
+// that has failed. The release of `completed` passes what was acquired on to the threads that wait.
+MULTIPEER_FN bool take_completions(const Watch& watch, Queue& q, uint64_t mark) {
+  const uint64_t before = load_local(&q.completed);
+  const uint64_t backlog = load_local(&q.published) - before;
+  uint64_t completed = before;
+  for (uint32_t stride = backlog < 16 ? 1 : static_cast<uint32_t>(backlog / 4);
+       stride && !reached(completed, mark);) {
+    const Completion completion(q, q.polled + stride - 1);
+    if (completion.succeeded()) {
+      completed = completion.count_after(completed);
+      q.polled += stride;
+    } else if (stride == 1 && completion.has_come()) {
+      fail(watch.rank, Code::network, watch.peer,
+           {Wait::completion, q.number, completion.count_after(completed) - 1,
+            completion.syndrome()});
+      return false;
+    } else {
+      stride /= 2;
+    }
+  }
+  if (completed == before) return true;
+  store_relaxed(q.completion_record, big_endian(q.polled & 0xffffff));
+  release_local(&q.completed, completed);
+  return true;
+}
+
+// Waits until the first `mark` requests are complete. One of the waiting threads polls for all.
+MULTIPEER_COLD bool await_completion(Watch watch, Queue* queue, uint64_t mark) {
+  Queue& q = *in_global(queue);
+  for (Spin spin; !reached(acquire_local(&q.completed), mark);) {
+    if (claim(&q.poll_lock, 1)) {
+      // After an error the lock stays held, and the failure word ends the others' waits.
+      if (!take_completions(watch, q, mark)) return false;
+      unlock(&q.poll_lock, 0);
+    }
+    const uint64_t seen = load_local(&q.completed);
+    if (!reached(seen, mark) && !spin.again(watch, {Wait::completion, q.number, mark, seen})) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// A few consecutive requests of one thread:
+//
+//   Batch batch(watch, queue, 2);
+//   if (!batch.await_room()) return false;
+//   batch.add(...), batch.add(...);
+//   return batch.submit();
+//
+// Every request that ends half of the ring asks for a completion, and is rung at once. So the
+// completion that frees a batch's slots never depends on that batch or on a later one. A batch's
+// last request asks for one too, by which the host can tell when a NIC has drained the queue.
+class Batch {
+ public:
+  MULTIPEER_FN Batch(const Watch& watch, Queue& queue, uint32_t count)
+      : watch_(watch),
+        q_(queue),
+        first_(fetch_add_local(&queue.reserved, count)),
+        end_(first_ + count) {}
+
+  // The mark at which the whole batch is complete.
+  MULTIPEER_FN uint64_t end() const { return end_; }
+
+  MULTIPEER_FN bool await_room() const {
+    const uint64_t mark = end_ - q_.depth;
+    return reached(acquire_local(&q_.completed), mark) || await_completion(watch_, &q_, mark);
+  }
+
+  // A request that someone will wait for must be `awaited`.
+  MULTIPEER_FN void add(const Request& request, bool awaited = false) {
+    const uint64_t index = first_ + added_++;
+    const bool urgent = awaited || ((index + 1) & (q_.depth / 2 - 1)) == 0;
+    Vector* block = in_global(q_.ring) + (index & (q_.depth - 1)) * kRequestSegments;
+    last_word_ = request.encode(block, index, q_.number, urgent || index + 1 == end_);
+    urgent_ |= urgent;
+  }
+
+  // Publishes the batch after all that were reserved before it. If another has been reserved since,
+  // that one's doorbell serves both.
+  //
+  // The turn passes by release and acquire, so the release of the record covers the requests and
+  // the data of every batch up to this one. The doorbell's keeps it behind the record.
+  MULTIPEER_FN bool submit() const {
+    for (Spin spin;;) {
+      const uint64_t published = acquire_local(&q_.published);
+      if (published == first_) break;
+      if (!spin.again(watch_, {Wait::queue_turn, q_.number, first_, published})) return false;
+    }
+    if (urgent_ || load_local(&q_.reserved) == end_) {
+      store_release(q_.record + 1, big_endian(static_cast<uint32_t>(end_ & 0xffff)));
+      if (q_.doorbell) store_release(q_.doorbell, last_word_);
+    }
+    release_local(&q_.published, end_);
+    return true;
+  }
+
+ private:
+  const Watch& watch_;
+  Queue& q_;
+  uint64_t first_, end_, last_word_ = 0;
+  uint32_t added_ = 0;
+  bool urgent_ = false;
+};
+
+}  // namespace multipeer::detail

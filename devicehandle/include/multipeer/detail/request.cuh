@@ -1,0 +1,84 @@
+// Work requests in the format of mlx5 NICs: one big-endian block of 64 bytes, in 16-byte segments.
+#pragma once
+
+#include <multipeer/detail/primitives.cuh>
+
+namespace multipeer::detail {
+
+enum class Opcode : uint32_t { write = 0x08, read = 0x10, compare_swap = 0x11, fetch_add = 0x12 };
+
+constexpr uint32_t kRequestSegments = 4;
+constexpr uint32_t kMaxInlineBytes = 28;
+constexpr uint32_t kMaxRequestBytes = 1u << 30;
+
+// A place in registered memory.
+struct Address {
+  uint64_t at;
+  uint32_t key;
+};
+
+class Request {
+ public:
+  // A write or a read of 1 to kMaxRequestBytes.
+  MULTIPEER_FN static Request transfer(Opcode opcode, Address remote, Address local,
+                                       uint32_t bytes) {
+    return {opcode, 3, remote, buffer(local, bytes), {}};
+  }
+
+  // A write of the low bytes of a word.
+  MULTIPEER_FN static Request write_word(Address remote, uint64_t word, uint32_t bytes) {
+    return {Opcode::write, 3, remote, {inline_head(bytes) | word << 32, word >> 32}, {}};
+  }
+
+  // A write that carries its 1 to kMaxInlineBytes along.
+  MULTIPEER_FN static Request write_inline(Address remote, const char* src, uint32_t bytes) {
+    uint64_t words[4] = {inline_head(bytes)};
+    MULTIPEER_UNROLL
+    for (uint32_t i = 0; i < kMaxInlineBytes; ++i) {
+      if (i < bytes)
+        words[(i + 4) / 8] |= uint64_t{static_cast<uint8_t>(src[i])} << (i + 4) % 8 * 8;
+    }
+    return {
+        Opcode::write, bytes <= 12 ? 3u : 4u, remote, {words[0], words[1]}, {words[2], words[3]}};
+  }
+
+  // A fetch-add or a compare-swap. The word's old value lands in `result`.
+  MULTIPEER_FN static Request atomic(Opcode opcode, Address remote, Address result,
+                                     uint64_t operand, uint64_t compare = 0) {
+    return {opcode, 4, remote, {big_endian(operand), big_endian(compare)}, buffer(result, 8)};
+  }
+
+  // Writes it as request `index` of a queue pair. Returns its first word, which rings a doorbell.
+  MULTIPEER_FN uint64_t encode(Vector* block, uint64_t index, uint32_t queue_number,
+                               bool signalled) const {
+    constexpr uint32_t kCompletionWanted = 8;
+    const uint32_t head =
+        static_cast<uint32_t>(index & 0xffff) << 8 | static_cast<uint32_t>(opcode_);
+    const uint64_t first = pair(head, queue_number << 8 | segments_);
+    store(block, Vector{first, pair(signalled ? kCompletionWanted : 0, 0)});
+    store(block + 1, Vector{big_endian(remote_.at), pair(remote_.key, 0)});
+    store(block + 2, third_);
+    if (segments_ == 4) store(block + 3, fourth_);
+    return first;
+  }
+
+ private:
+  MULTIPEER_FN Request(Opcode opcode, uint32_t segments, Address remote, Vector third,
+                       Vector fourth)
+      : opcode_(opcode), segments_(segments), remote_(remote), third_(third), fourth_(fourth) {}
+
+  MULTIPEER_FN static uint64_t pair(uint32_t first, uint32_t second) {
+    return big_endian(uint64_t{first} << 32 | second);
+  }
+  MULTIPEER_FN static Vector buffer(Address local, uint32_t bytes) {
+    return {pair(bytes, local.key), big_endian(local.at)};
+  }
+  MULTIPEER_FN static uint64_t inline_head(uint32_t bytes) { return pair(1u << 31 | bytes, 0); }
+
+  Opcode opcode_;
+  uint32_t segments_;
+  Address remote_;
+  Vector third_, fourth_;
+};
+
+}  // namespace multipeer::detail

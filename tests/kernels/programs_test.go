@@ -1,0 +1,77 @@
+package kernels_test
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/devicehandle/include"
+	"github.com/multipeer/multipeer/internal/testenv"
+)
+
+// A mutation replaces text in one header of the device library.
+type mutation struct{ header, from, to string }
+
+const sanitizer = "-fsanitize=thread"
+
+// runProgram builds a C++ program of testdata, and runs it.
+func runProgram(t *testing.T, source string, m *mutation, flags ...string) (output string, err error) {
+	t.Parallel()
+	compiler, dir := testenv.Tool(t, "g++"), t.TempDir()
+	require.NoError(t, os.CopyFS(dir, include.FS))
+	if m != nil {
+		header := filepath.Join(dir, "multipeer/detail", m.header)
+		text, err := os.ReadFile(header)
+		require.NoError(t, err)
+		require.Contains(t, string(text), m.from)
+		require.NoError(t, os.WriteFile(header, []byte(strings.ReplaceAll(string(text), m.from, m.to)), 0o600))
+	}
+
+	program := filepath.Join(dir, "program")
+	flags = append(flags, "-std=c++17", "-pthread", "-Wall", "-Wextra", "-Werror", "-I", dir, "-o", program, "testdata/"+source)
+	built, err := exec.CommandContext(t.Context(), compiler, flags...).CombinedOutput()
+	if strings.Contains(string(built), "cannot find") && strings.Contains(string(built), "tsan") {
+		testenv.Missing(t, "libtsan")
+	}
+	if strings.Contains(string(built), "mlx5dv.h: No such file") {
+		testenv.Missing(t, "infiniband/mlx5dv.h (libibverbs-dev)")
+	}
+	require.NoError(t, err, "%s", built)
+
+	// Older sanitizers cannot place their shadow memory under a recent kernel's address randomisation.
+	run := exec.CommandContext(t.Context(), program)
+	if exec.CommandContext(t.Context(), "setarch", "-R", "true").Run() == nil {
+		run = exec.CommandContext(t.Context(), "setarch", "-R", program)
+	}
+	run.Env = append(os.Environ(), "TSAN_OPTIONS=halt_on_error=1")
+	raw, err := run.CombinedOutput()
+	return string(raw), err
+}
+
+func TestThreadSanitizerFindsNoRace(t *testing.T) {
+	output, err := runProgram(t, "races.cc", nil, "-O1", "-g1", sanitizer)
+	require.NoError(t, err, output)
+	require.Equal(t, "passed\n", output)
+}
+
+func TestThreadSanitizerNoticesAWeakenedRelease(t *testing.T) {
+	output, err := runProgram(t, "races.cc", &mutation{"primitives_host.cuh", "__ATOMIC_RELEASE", "__ATOMIC_RELAXED"}, sanitizer)
+	require.Error(t, err)
+	require.Contains(t, output, "ThreadSanitizer: data race")
+}
+
+func TestADelayedQueueExposesAFlushThatDoesNotWait(t *testing.T) {
+	output, err := runProgram(t, "races.cc", &mutation{"wire.cuh", "max_local(&q.unflushed, batch.end());", ""})
+	require.Error(t, err)
+	require.Contains(t, output, "put_then_tell failed")
+}
+
+func TestRequestsMatchTheVendorsHeader(t *testing.T) {
+	output, err := runProgram(t, "encoder.cc", nil)
+	require.NoError(t, err, output)
+	require.Equal(t, "passed\n", output)
+}
