@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/multipeer/multipeer/internal/env"
 	"github.com/multipeer/multipeer/internal/ibverbs"
@@ -105,10 +106,11 @@ func (c *connection) run(ctx context.Context, e *end, pair *ibverbs.QueuePair, t
 	if err := batch.Post(pair); err != nil {
 		return err
 	}
-	// All failures together leave half of the set-up's time for the next network.
-	limit := c.net.job.Timeout / (2 * maxFailures)
-	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("the trial write did not end in %v", limit))
-	defer cancel()
+	if deadline, ok := ctx.Deadline(); ok { // a NIC that hangs must leave time for the next
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, time.Until(deadline)/2, errors.New("the trial write did not end in time"))
+		defer cancel()
+	}
 	return await(ctx, func() (bool, error) {
 		done, err := batch.Poll(pair)
 		if len(done) == 0 || done[0].Status == ibverbs.Success {

@@ -1,0 +1,64 @@
+package ibgda
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/multipeer/multipeer/topology"
+)
+
+func TestAFieldWinsOverItsVariable(t *testing.T) {
+	for name, value := range map[string]string{"RAILS": "2", "PKEY": "0X8001", "SL": "010", "GID_INDEX": "0", "DOORBELL": "CPU"} {
+		t.Setenv("MULTIPEER_IB_"+name, value)
+	}
+	o, err := Options{Rails: 3}.WithEnv()
+	require.NoError(t, err)
+	assert.Equal(t, Options{
+		Rails: 3, QueuePairs: 4, QueueDepth: 256, Doorbell: DoorbellCPU,
+		PartitionKey: 0x8001, ServiceLevel: 10, GIDIndex: new(0), AckTimeout: 20, Retries: 7,
+	}, o)
+}
+
+func TestBadOptionsAreNamed(t *testing.T) {
+	for name, value := range map[string]string{
+		"RAILS": "5", "QUEUE_PAIRS": "0", "QUEUE_DEPTH": "100", "DOORBELL": "nic", "PKEY": "0x10000",
+		"SL": "-1", "TC": "256", "GID_INDEX": "three", "TIMEOUT": "0", "RETRIES": "8",
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Setenv("MULTIPEER_IB_"+name, value)
+			_, err := Options{}.WithEnv()
+			assert.ErrorContains(t, err, "MULTIPEER_IB_"+name)
+		})
+	}
+	for name, o := range map[string]Options{"Rails": {Rails: -1}, "GIDIndex": {GIDIndex: new(256)}, "Doorbell": {Doorbell: "nic"}} {
+		_, err := o.WithEnv()
+		assert.ErrorContains(t, err, name)
+	}
+}
+
+func TestBothEndsTryThePortsInOneOrder(t *testing.T) {
+	sides := rapid.Custom(func(t *rapid.T) (s side) {
+		for i := range rapid.IntRange(1, 6).Draw(t, "ports") {
+			s.ports = append(s.ports, topology.Port{Name: fmt.Sprint("nic", i), Subnet: rapid.SampledFrom([]string{"", "a", "b"}).Draw(t, "subnet")})
+			if rapid.Bool().Draw(t, "offered") {
+				s.offered = append(s.offered, i)
+			}
+		}
+		s.planned = &s.ports[rapid.IntRange(0, len(s.ports)-1).Draw(t, "planned")]
+		return s
+	})
+	rapid.Check(t, func(t *rapid.T) {
+		low, high := sides.Draw(t, "low"), sides.Draw(t, "high")
+		fromLow, fromHigh := choices(low, high, -1), choices(high, low, 1)
+		require.Len(t, fromHigh, len(fromLow))
+		for i, c := range fromLow {
+			require.Equal(t, choice{c.theirs, c.mine}, fromHigh[i])
+			require.True(t, low.ports[c.mine].Reaches(high.ports[c.theirs]))
+			require.False(t, i > 0 && low.isPlanned(c.mine) && high.isPlanned(c.theirs), "the planned pair comes first")
+		}
+	})
+}
