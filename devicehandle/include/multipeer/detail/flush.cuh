@@ -9,15 +9,14 @@ namespace multipeer::detail {
 // awaited.
 MULTIPEER_COLD bool flush_queues(Watch watch, const PeerEntry* peers, int32_t first, int32_t stride,
                                  int32_t size) {
-  const auto each = [&](auto step) {
+  for (int pass = 0; pass < 2; ++pass) {
     for (watch.peer = first; watch.peer < size; watch.peer += stride) {
       const Link link{Code::ok, watch, {}, read_queued_entry(&peers[watch.peer])};
-      if (link.entry.queued && !step(link.wire())) return false;
+      if (!link.entry.queued) continue;
+      if (!(pass == 0 ? start_flush(link.wire()) : finish_flush(link.wire()))) return false;
     }
-    return true;
-  };
-  return each([](Wire wire) { return start_flush(wire); }) &&
-         each([](Wire wire) { return finish_flush(wire); });
+  }
+  return true;
 }
 
 // For a thread of a group that has passed a barrier since its calls, and is healthy.
