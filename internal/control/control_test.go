@@ -27,21 +27,23 @@ func each[T any](items []T, f func(T) error) []error {
 	return errs
 }
 
-func joinOver(ctx context.Context, t testing.TB, boots []bootstrap.Bootstrap) ([]*Plane, []error) {
+func joinOver(ctx context.Context, tb testing.TB, boots []bootstrap.Bootstrap) ([]*Plane, []error) {
+	tb.Helper()
 	planes := make([]*Plane, len(boots))
 	return planes, each(boots, func(b bootstrap.Bootstrap) error {
 		p, err := Join(ctx, b, Options{Timeout: 30 * time.Second})
 		if err == nil {
 			planes[b.Rank()] = p
-			t.Cleanup(func() { assert.NoError(t, p.Close()) })
+			tb.Cleanup(func() { assert.NoError(tb, p.Close()) })
 		}
 		return err
 	})
 }
 
-func join(t testing.TB, n int) []*Plane {
-	planes, errs := joinOver(t.Context(), t, bootstrap.InProcess(n))
-	require.NoError(t, errors.Join(errs...))
+func join(tb testing.TB, n int) []*Plane {
+	tb.Helper()
+	planes, errs := joinOver(tb.Context(), tb, bootstrap.InProcess(n))
+	require.NoError(tb, errors.Join(errs...))
 	return planes
 }
 
@@ -49,8 +51,7 @@ func TestGatherReturnsValuesByRank(t *testing.T) {
 	for _, n := range []int{1, 2, 3, 8, 13} {
 		each(join(t, n), func(p *Plane) error {
 			squares, err := Gather(t.Context(), p, "squares", p.Rank()*p.Rank(), nil)
-			assert.NoError(t, err)
-			assert.Len(t, squares, p.Size())
+			assert.Len(t, squares, p.Size(), err)
 			for rank, square := range squares {
 				assert.Equal(t, rank*rank, square)
 			}
@@ -77,7 +78,7 @@ func TestStepThatFailsOnSomeRanksFailsOnAll(t *testing.T) {
 func TestValueThatCannotTravelFailsOnAll(t *testing.T) {
 	errs := each(join(t, 3), func(p *Plane) error {
 		_, err := p.AllGather(t.Context(), "large", make([]byte, p.Rank()/2*(MaxBytes+1)), nil)
-		assert.ErrorContains(t, err, "over the limit")
+		assert.Regexp(t, "over the limit", err)
 		_, err = Gather(t.Context(), p, "ratio", 1/float64(p.Rank()-2), nil)
 		return err
 	})
@@ -85,16 +86,6 @@ func TestValueThatCannotTravelFailsOnAll(t *testing.T) {
 		step, ok := errors.AsType[*StepError](err)
 		require.True(t, ok, err)
 		assert.Equal(t, 2, step.Rank)
-	}
-}
-
-func TestSameBlamesTheMinority(t *testing.T) {
-	errs := each(join(t, 4), func(p *Plane) error {
-		assert.NoError(t, Same(t.Context(), p, "settings", "the channel count", 16))
-		return Same(t.Context(), p, "window", "the size", []int{64, 128, 128, 128}[p.Rank()])
-	})
-	for _, err := range errs {
-		assert.EqualError(t, err, "rank 0: window: the size is 64, but 128 on rank 1; all ranks must give the same")
 	}
 }
 

@@ -90,11 +90,8 @@ func (p *Plane) Done() <-chan struct{} { return p.mesh.Done() }
 // Err returns the verdict, a [*Fault], or nil while there is none. It never changes once it is set.
 func (p *Plane) Err() error { return p.mesh.Err() }
 
-// Left is closed when another rank has closed in good order. That is no fault, but no step that the
-// rank took no part in can succeed.
-func (p *Plane) Left() <-chan struct{} { return p.mesh.Left() }
-
-// Departure returns a [*Fault] that names the first rank to close in good order, or nil.
+// Departure returns a [*Fault] that names the first rank to close in good order, or nil. That is no
+// fault, but no step that the rank took no part in can succeed.
 func (p *Plane) Departure() error { return p.mesh.Departure() }
 
 // Verdict listens briefly for a verdict and returns it, or nil. A rank whose wait on a peer has failed

@@ -108,33 +108,3 @@ func Gather[T any](ctx context.Context, p *Plane, step string, mine T, localErr 
 	}
 	return values, nil
 }
-
-// Same checks that all ranks give the same value, and fails on all with a [*StepError] if not. The
-// error blames the ranks outside the largest agreeing group, and calls the value what.
-func Same[T comparable](ctx context.Context, p *Plane, step, what string, mine T) error {
-	values, err := Gather(ctx, p, step, mine, nil)
-	if err != nil {
-		return err
-	}
-	votes := map[T]int{}
-	for _, v := range values {
-		votes[v]++
-	}
-	usual := 0
-	for rank, v := range values {
-		if votes[v] > votes[values[usual]] {
-			usual = rank
-		}
-	}
-	var odd []int
-	for rank, v := range values {
-		if v != values[usual] {
-			odd = append(odd, rank)
-		}
-	}
-	if len(odd) == 0 {
-		return nil
-	}
-	return &StepError{Step: step, Rank: odd[0], Others: odd[1:], Reason: blame.Text(fmt.Sprintf(
-		"%s is %+v, but %+v on rank %d; all ranks must give the same", what, values[odd[0]], values[usual], usual))}
-}

@@ -101,8 +101,10 @@ func TestDepartureIsNoFaultButEndsCollectives(t *testing.T) {
 	requireFault(t, barrier(t.Context(), survivors), 9, `left the job before "barrier"`)
 	errs := each(survivors, func(m *Mesh) error {
 		defer m.Close()
-		<-m.Left()
-		assert.NoError(t, m.Err())
+		assert.Eventually(t, func() bool { return m.Departure() != nil }, time.Minute, time.Millisecond)
+		if err := m.Err(); err != nil {
+			t.Errorf("leaving is no fault, but: %v", err)
+		}
 		return m.Departure()
 	})
 	requireFault(t, errs, 9, "left the job")

@@ -35,7 +35,6 @@ type Mesh struct {
 	turn      chan struct{} // held during a collective
 	changed   chan struct{} // wakes the one goroutine that connects or gathers
 	failed    chan struct{} // closed once fault is set and the neighbours have been told
-	left      chan struct{} // closed once departure is set
 	closing   chan struct{}
 	closeOnce sync.Once
 	running   sync.WaitGroup
@@ -55,7 +54,6 @@ func newMesh(rank, size int, timeout time.Duration) *Mesh {
 		turn:    make(chan struct{}, 1),
 		changed: make(chan struct{}, 1),
 		failed:  make(chan struct{}),
-		left:    make(chan struct{}),
 		closing: make(chan struct{}),
 		links:   map[int]*link{},
 	}

@@ -128,16 +128,10 @@ func (m *Mesh) depart(d *departure) {
 	if m.closed || m.departure != nil && m.departure.Completed <= d.Completed {
 		return
 	}
-	if m.departure == nil {
-		close(m.left)
-	}
 	m.departure = d
 	m.flood(encodeNote(note{Departure: d}))
 	m.wake()
 }
-
-// Left is closed when some rank has closed in good order.
-func (m *Mesh) Left() <-chan struct{} { return m.left }
 
 // Departure returns a [*Fault] that names a rank that has closed in good order, or nil.
 func (m *Mesh) Departure() error {
