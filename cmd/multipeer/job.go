@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 	"time"
 
@@ -166,6 +167,10 @@ func (j job[R]) exchangeAndWork(ctx context.Context, t *transport.MultiPeerTrans
 	if t.Rank() == 0 {
 		progress = j.log.Progress
 		defer progress("", 1)
+		// For its own ranks the command has started MPS, or has said why not.
+		if other := roommate(t.Facts()); other > 0 && !j.launched && !t.Device().Info().MPS {
+			j.warnf("rank 0 and rank %d share a GPU and will take turns, at milliseconds a message; give each its own, or start MPS", other)
+		}
 		// Before the exchange, since the facts are wanted most when that fails.
 		if err := saveFacts(j.flags.factsFile, t.Facts()); err != nil {
 			return nil, err
@@ -175,6 +180,14 @@ func (j job[R]) exchangeAndWork(ctx context.Context, t *transport.MultiPeerTrans
 		return nil, err
 	}
 	return j.work(ctx, t, progress)
+}
+
+// roommate returns another rank on rank 0's GPU, or 0.
+func roommate(facts []topology.Facts) int {
+	if facts[0].Device == string(device.Host) {
+		return 0
+	}
+	return 1 + slices.IndexFunc(facts[1:], func(f topology.Facts) bool { return f.GPU == facts[0].GPU })
 }
 
 func saveFacts(path string, facts []topology.Facts) error {

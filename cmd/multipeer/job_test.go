@@ -13,6 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/multipeer/multipeer/topology"
 )
 
 func TestCheck(t *testing.T) {
@@ -194,5 +196,13 @@ func TestRanksEndWithTheirLauncher(t *testing.T) {
 	case <-ended:
 	case <-time.After(time.Minute):
 		require.Fail(t, "the ranks still hold standard error open")
+	}
+}
+
+func TestRoommate(t *testing.T) {
+	a, b, cpu := topology.Facts{GPU: "a"}, topology.Facts{GPU: "b"}, topology.Facts{GPU: "host", Device: "host"}
+	assert.Equal(t, 2, roommate([]topology.Facts{a, b, a, b}))
+	for _, apart := range [][]topology.Facts{{a}, {a, b}, {cpu, cpu}} {
+		assert.Zero(t, roommate(apart))
 	}
 }
