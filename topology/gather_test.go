@@ -2,6 +2,7 @@ package topology
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
@@ -11,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/devicetest"
 	"github.com/multipeer/multipeer/internal/nvml"
 	"github.com/multipeer/multipeer/internal/probe"
 	"github.com/multipeer/multipeer/internal/stub"
@@ -122,6 +124,21 @@ func TestVisibleDevicesGiveTheRightGPU(t *testing.T) {
 
 	_, err := s.cuda.Process(0, "").Open(device.Options{})
 	assert.Error(t, err, "an empty list hides every GPU")
+}
+
+// BenchmarkDecodeFacts is what a rank of a large job spends on each other rank's facts.
+func BenchmarkDecodeFacts(b *testing.B) {
+	cluster := stub.Start(b, stub.HGX(1))
+	dev := devicetest.Stub(b, cluster.Process(0), device.Options{})
+	facts, err := Gather(stubhost.New(b, cluster.Hosts[0]).Context(b.Context()), dev, Settings{})
+	require.NoError(b, err)
+	text, err := json.Marshal(facts)
+	require.NoError(b, err)
+	b.ReportAllocs()
+	for b.Loop() {
+		require.NoError(b, json.Unmarshal(text, new(Facts)))
+	}
+	b.ReportMetric(float64(len(text)), "wire-B")
 }
 
 func TestTwoRacks(t *testing.T) {
