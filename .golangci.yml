@@ -40,6 +40,10 @@ linters:
   exclusions:
     presets:
       - std-error-handling # Close, Remove and printing.
+    rules:
+      # Records and C status codes that also serve as errors keep the names of what they mirror.
+      - linters: [errname]
+        text: "`(Fault|Result|Return)`"
 
 formatters:
   enable: [gofmt, goimports]

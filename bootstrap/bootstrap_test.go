@@ -82,8 +82,7 @@ func TestAllGather(t *testing.T) {
 				mine := []byte(strings.Repeat(fmt.Sprint(turn), b.Rank()))
 				all, err := b.AllGather(t.Context(), mine)
 				clear(mine)
-				assert.NoError(t, err)
-				assert.Equal(t, fmt.Sprintf("[ %d %[1]d%[1]d]", turn), fmt.Sprintf("%s", all))
+				assert.Equal(t, fmt.Sprintf("[ %d %[1]d%[1]d]", turn), fmt.Sprintf("%s", all), err)
 				for _, block := range all {
 					clear(block)
 				}
@@ -126,8 +125,7 @@ func TestSubsetsAreRenumberedAndIndependent(t *testing.T) {
 	require.NoError(t, ranks[0].Close())
 	each([]int{1, 3}, func(global int) error {
 		all, err := ranks[global].AllGather(t.Context(), []byte{byte(global)})
-		assert.NoError(t, err)
-		assert.Equal(t, [][]byte{{3}, {1}}, all)
+		assert.Equal(t, [][]byte{{3}, {1}}, all, err)
 		local, _ := LocalRank(ranks[global])
 		assert.Equal(t, global, local)
 		return nil

@@ -57,6 +57,7 @@ type process struct {
 }
 
 func newProcess(tb testing.TB, role, variables string) *process {
+	tb.Helper()
 	p := &process{Cmd: exec.CommandContext(tb.Context(), os.Args[0])}
 	p.Env = slices.Concat([]string{roleVar + "=" + role, "MULTIPEER_TIMEOUT=30s", "GORACE=atexit_sleep_ms=0"}, strings.Fields(variables))
 	p.Stdout, p.Stderr = &p.stdout, &p.stderr
@@ -107,7 +108,7 @@ func reservePort(t *testing.T) int {
 func setVariables(t *testing.T, variables string) {
 	for _, entry := range os.Environ() {
 		name, _, _ := strings.Cut(entry, "=")
-		for _, prefix := range strings.Fields("MULTIPEER_ SLURM_ PMI OMPI_ MPI_ TORCH MASTER_ RANK WORLD_SIZE LOCAL_") {
+		for prefix := range strings.FieldsSeq("MULTIPEER_ SLURM_ PMI OMPI_ MPI_ TORCH MASTER_ RANK WORLD_SIZE LOCAL_") {
 			if strings.HasPrefix(name, prefix) {
 				t.Setenv(name, "")
 			}

@@ -102,12 +102,12 @@ func merge(first, second *attempt, moved bool) {
 		}
 		switch {
 		case moved && before.state == connected && before.way() != after.way():
-			after.setbacks = append(story, "other ranks of the host can use only ipc")
+			after.setbacks = slices.Concat(story, []string{"other ranks of the host can use only ipc"})
 		case moved:
 			after.setbacks = story
 		case before.state == connected:
 		case after.state == connected:
-			before.setbacks = append(story, "ipc: it works, but would cost other pairs their mapping")
+			before.setbacks = slices.Concat(story, []string{"ipc: it works, but would cost other pairs their mapping"})
 		default:
 			before.setbacks = story
 		}

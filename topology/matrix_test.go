@@ -140,10 +140,12 @@ func TestOnlyTheFirstMatrixIsRead(t *testing.T) {
 
 func TestBadMatrix(t *testing.T) {
 	clean := sample(t, "eight-gpus.txt")
+	header, rows, _ := strings.Cut(clean, "\n")
+	fiveRows, _, _ := strings.Cut(clean, "\nGPU5")
 	for _, c := range [][2]string{
-		{clean[:strings.Index(clean, "\nGPU5")], "row GPU5 is missing"},
-		{clean[:strings.Index(clean, "\nGPU5")+17], "line 7: row GPU5 "},
-		{clean[:strings.Index(clean, "\n")], "row GPU0 is missing"},
+		{fiveRows, "row GPU5 is missing"},
+		{clean[:len(fiveRows)+17], "line 7: row GPU5 "},
+		{header, "row GPU0 is missing"},
 		{replace(clean, `(?m)^GPU0.*\n`, ""), "row GPU0 is missing"},
 		{replace(clean, `(?m)^GPU3.*\n`, ""), "row GPU3 is missing"},
 		{replace(clean, `(?m)^NIC4.*\n`, ""), "row NIC4 is missing"},
@@ -156,7 +158,7 @@ func TestBadMatrix(t *testing.T) {
 		{strings.Replace(twoGPUs, "SOC\t X ", "SOC\tPIX", 1), "row GPU1 has PIX in its own column"},
 		{strings.ReplaceAll(twoGPUs, "SOC", "X"), "row GPU1 has X in column GPU0"},
 		{strings.ReplaceAll(twoGPUs, "mlx5_0", "GPU1"), "row GPU1 appears twice"},
-		{clean[strings.Index(clean, "\n"):], "with its header line"},
+		{"\n" + rows, "with its header line"},
 		{"\tGPU0\tGPU1\nGPU0\tX\tCNS\nGPU1\tCNS\tX\n", "topo -p2p"},
 		{bigMatrix(257, "NIC%d"), "more than the limit"},
 		{"hello", "found neither"},

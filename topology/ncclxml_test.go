@@ -86,8 +86,9 @@ func TestHintFiles(t *testing.T) {
 
 func TestBadXML(t *testing.T) {
 	clean := sample(t, "bridged.xml")
+	start, _, _ := strings.Cut(clean, "<net")
 	for _, c := range [][2]string{
-		{"title\n" + clean[:strings.Index(clean, "<net")], "line 13: the XML is cut short inside the <nic> of line 12"},
+		{"title\n" + start, "line 13: the XML is cut short inside the <nic> of line 12"},
 		{strings.Replace(clean, "</gpu>", "", 1), "line 6: not valid XML"},
 		{strings.Replace(clean, `count="12"`, `count="-1"`, 1), `line 5: <nvlink> has count "-1"`},
 		{"<system>" + strings.Repeat("<pci>", 1<<20), "deeper than the limit of 64"},

@@ -3,6 +3,8 @@ package cuda
 import "structs"
 
 // The driver's handles.
+//
+//nolint:revive // one comment serves them all
 type (
 	Device     int32 // from DeviceGet; not an ordinal
 	Ptr        = uint64

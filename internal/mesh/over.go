@@ -94,13 +94,13 @@ func Over(ctx context.Context, c Carrier, g Group) (*Mesh, error) {
 	return Connect(ctx, config)
 }
 
-func (mine *card) listen(ctx context.Context, c Carrier) (*net.TCPListener, error) {
-	addrs, err := netaddr.Choose(ProvenAddrs(c)...)
+func (c *card) listen(ctx context.Context, carrier Carrier) (*net.TCPListener, error) {
+	addrs, err := netaddr.Choose(ProvenAddrs(carrier)...)
 	if err != nil {
 		return nil, err
 	}
 	l, endpoint, err := netaddr.Listen(ctx, addrs)
-	mine.Endpoint = endpoint.Encode()
+	c.Endpoint = endpoint.Encode()
 	return l, err
 }
 

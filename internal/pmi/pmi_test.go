@@ -56,7 +56,7 @@ func TestBadLaunchers(t *testing.T) {
 		greeting + "cmd=barrier_out\ncmd=get_result rc=-1 msg=no such key\n": "no such key",
 	} {
 		_, err := read(t.Context(), launcher(t, replies, true))
-		assert.ErrorContains(t, err, want)
+		require.ErrorContains(t, err, want)
 	}
 	_, err := read(t.Context(), -1)
 	assert.ErrorContains(t, err, "PMI_FD")

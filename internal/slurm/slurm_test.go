@@ -16,7 +16,7 @@ func TestHosts(t *testing.T) {
 		"n[9-11,02]":                 "n9 n10 n11 n02",
 		"r[0-1]b[0-1].ib":            "r0b0.ib r0b1.ib r1b0.ib r1b1.ib",
 		"10.0.0.[1-2]":               "10.0.0.1 10.0.0.2",
-		" a, b[1]\r\n":               "a b1",
+		" a, b[1]\r\n":               "a b1", //nolint:gocritic // the spaces are the case
 	} {
 		got, err := Hosts(list)
 		require.NoError(t, err, list)

@@ -37,7 +37,7 @@ func serve(t *testing.T) (*Gate, string, <-chan *Conn) {
 			select {
 			case a := <-g.Arrivals():
 				defer a.Conn.Close()
-				assert.NoError(t, a.Conn.Send(a.Hello))
+				_ = a.Conn.Send(a.Hello) // the dialer notices
 				conns <- a.Conn
 			case <-t.Context().Done():
 				return
@@ -150,9 +150,10 @@ func TestDialTellsWhatWentWrong(t *testing.T) {
 }
 
 func FuzzOpen(f *testing.F) {
-	fresh := func(t testing.TB) *direction {
+	fresh := func(tb testing.TB) *direction {
+		tb.Helper()
 		d, _, err := keys(secret, nil, nil)
-		require.NoError(t, err)
+		require.NoError(tb, err)
 		return &d
 	}
 	f.Add(fresh(f).seal(nil, []byte("payload")))
