@@ -38,11 +38,11 @@ func newCluster(t *testing.T, m stub.Machine) *cluster {
 }
 
 // place adds a rank in a process of its own, which sees the given GPUs or else all.
-func (c *cluster) place(host, localRank int, visible ...string) *placement {
-	return c.placeIn(c.Process(host, visible...), host, localRank)
+func (c *cluster) place(host, localRank int, visible ...string) {
+	c.placeIn(c.Process(host, visible...), host, localRank)
 }
 
-func (c *cluster) placeIn(process *stub.Process, host, localRank int) *placement {
+func (c *cluster) placeIn(process *stub.Process, host, localRank int) {
 	if c.hosts[host] == nil {
 		c.hosts[host] = stubhost.New(c.t, c.Hosts[host])
 	}
@@ -53,7 +53,6 @@ func (c *cluster) placeIn(process *stub.Process, host, localRank int) *placement
 		Peers: []int{}, Topology: topology.Settings{Networks: []topology.Transport{topology.TCP}},
 	}
 	c.ranks = append(c.ranks, p)
-	return p
 }
 
 // fill adds a rank for each of the first GPUs of the given hosts.

@@ -18,7 +18,7 @@ import (
 	"github.com/multipeer/multipeer/topology"
 )
 
-// NoTimeout, as [Config.WaitTimeout], lets a wait last until it succeeds or the transport fails.
+// NoTimeout in [Config.WaitTimeout] lets a wait last until it succeeds or the transport fails.
 const NoTimeout time.Duration = -1
 
 // Config adjusts a transport. The zero Config works: a zero field takes the value of the variable

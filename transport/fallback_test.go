@@ -18,7 +18,7 @@ import (
 
 const (
 	importCall               = "cuMemImportFromShareableHandle"
-	invalidValue cuda.Result = 1
+	invalidValue cuda.Result = 1 //nolint:errname // an order to the stub, which nothing is compared with
 )
 
 // requireSharing checks that all mapped peers use one way.
