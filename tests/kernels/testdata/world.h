@@ -1,6 +1,7 @@
 // Ranks in one address space, wired as a transport would wire them, for programs without Go.
 #pragma once
 
+#include <cstdint>
 #include <cstring>
 #include <multipeer/device.cuh>
 #include <vector>
