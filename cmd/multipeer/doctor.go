@@ -1,11 +1,8 @@
 package main
 
 import (
-	"errors"
-
 	"github.com/spf13/cobra"
 
-	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/doctor"
 	"github.com/multipeer/multipeer/internal/ui"
 )
@@ -16,11 +13,7 @@ func (a *app) doctorCommand() *cobra.Command {
 		Short: "List the transports that this machine can use, and what would slow them",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			gpus, cudaErr := device.GPUs()
-			if cudaErr == nil && len(gpus) == 0 {
-				cudaErr = errors.New("no GPU is visible")
-			}
-			report, err := doctor.Examine(cmd.Context(), cudaErr)
+			report, err := doctor.Examine(cmd.Context(), doctor.AskCUDA())
 			if err != nil {
 				return settingsError(cmd.Context(), err)
 			}
@@ -37,9 +30,9 @@ func printDoctor(p *ui.Printer, r *doctor.Report) {
 		p.Linef(ui.Plain, "Driver %s, GPUs: %d", r.Driver, r.GPUs)
 		p.Blank()
 	}
-	t := ui.NewTable("transport", "usable", "machine ready", "detail")
+	t := ui.NewTable("transport", "usable", "detail")
 	for _, transport := range r.Transports {
-		t.Row(transport.Name, yesOrNo(transport.Usable), yesOrNo(transport.MachineReady), transport.Detail)
+		t.Row(transport.Name, yesOrNo(transport.Usable), transport.Detail)
 	}
 	p.Table(t)
 

@@ -76,7 +76,8 @@ func TestDoctorCommand(t *testing.T) {
 	for _, name := range []string{"self", "nvl", "mnnvl", "ibgda", "verbs", "tcp"} {
 		assert.Contains(t, string(fields["transports"]), `"name": "`+name+`"`)
 	}
-	assert.Contains(t, invoke(t, "", "doctor").stdout, "ibgda, verbs, tcp: this build")
+	t.Setenv("MULTIPEER_NETWORK", "tcp")
+	assert.Contains(t, invoke(t, "", "doctor").stdout, "ibgda, verbs: MULTIPEER_NETWORK leaves it out")
 
 	t.Setenv("MULTIPEER_MNNVL", "perhaps")
 	for _, command := range []string{"doctor", "topo"} {

@@ -2,6 +2,7 @@ package cudadev
 
 import (
 	"os"
+	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -47,9 +48,14 @@ func (d *primary) ExportDMABuf(ptr uint64, size int) (*os.File, error) {
 	return file, nil
 }
 
-func (d *primary) OrdersWrites() bool {
+func (d *primary) OrdersWrites() bool { return !d.lib.reorders(d.gpu) }
+
+// OrdersWrites reports whether all visible GPUs do: see [driver.NICPartner].
+func (l *Library) OrdersWrites() bool { return !slices.ContainsFunc(l.gpus, l.reorders) }
+
+func (l *Library) reorders(g gpu) bool {
 	var scope int32
-	return d.cu.DeviceGetAttribute(&scope, cuda.AttrWritesOrdering, d.handle) == nil && scope >= cuda.ScopeOwner
+	return l.cu.DeviceGetAttribute(&scope, cuda.AttrWritesOrdering, g.handle) != nil || scope < cuda.ScopeOwner
 }
 
 func (d *primary) FlushWrites() error {

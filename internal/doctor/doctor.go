@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/multipeer/multipeer/ibgda"
+	"github.com/multipeer/multipeer/internal/cudadev"
 	"github.com/multipeer/multipeer/internal/probe"
 	"github.com/multipeer/multipeer/topology"
 )
@@ -25,13 +27,10 @@ type Report struct {
 
 // A Transport is the verdict on one way of reaching a peer.
 type Transport struct {
-	Name   string `json:"name"`
-	Usable bool   `json:"usable"`
-	// MachineReady reports whether the machine and the settings have all that the transport needs,
-	// even if this build lacks its code.
-	MachineReady bool      `json:"machine_ready"`
-	Detail       string    `json:"detail,omitempty"`
-	Missing      []Finding `json:"missing"`
+	Name    string    `json:"name"`
+	Usable  bool      `json:"usable"`
+	Detail  string    `json:"detail,omitempty"`
+	Missing []Finding `json:"missing"`
 }
 
 // A Finding is a problem and what to do about it.
@@ -40,41 +39,55 @@ type Finding struct {
 	Remedy  string `json:"remedy"`
 }
 
-// notBuilt is what stands between a ready machine and each network transport.
-var notBuilt = Finding{
-	"this build plans the network transports but cannot carry data over them",
-	"keep a job within one host or one NVLink fabric",
+// CUDA is what the driver offers this process.
+type CUDA struct {
+	Err error // why there is no GPU, or nil
+	// Reorders is set if a GPU does not keep a NIC's writes in order.
+	Reorders bool
+}
+
+// AskCUDA asks the machine's driver. It makes no context on any GPU.
+func AskCUDA() CUDA {
+	lib, err := cudadev.System()
+	if err != nil {
+		return CUDA{Err: err}
+	}
+	return CUDA{Reorders: !lib.OrdersWrites()}
 }
 
 type examination struct {
 	sys      probe.System
 	settings topology.Settings
 	machine  *topology.Machine
-	cudaErr  error
+	cuda     CUDA
 }
 
-// Examine looks at this machine, with the settings in the environment. cudaErr is why CUDA offers no
-// GPU to this process, or nil. The only errors are unreadable settings and the end of ctx.
-func Examine(ctx context.Context, cudaErr error) (*Report, error) {
+// Examine looks at this machine, with the settings in the environment. The only errors are unreadable
+// settings and the end of ctx.
+func Examine(ctx context.Context, cuda CUDA) (*Report, error) {
 	settings, err := topology.Settings{}.WithEnv()
 	if err != nil {
+		return nil, err
+	}
+	if _, err := (ibgda.Options{}).WithEnv(); err != nil {
 		return nil, err
 	}
 	machine, err := topology.Probe(ctx, settings)
 	if err != nil {
 		return nil, err
 	}
-	e := &examination{probe.From(ctx), settings, machine, cudaErr}
+	e := &examination{probe.From(ctx), settings, machine, cuda}
 	r := &Report{GPUs: len(machine.GPUs), Warnings: machine.Warnings}
 	if lib, err := e.sys.NVML(); err == nil {
 		r.Driver, _ = lib.DriverVersion() // only shown
 	}
+	verbsNeeds := e.verbsNeeds()
 	r.Transports = []Transport{
 		verdict("self", "", nil),
 		verdict("nvl", e.mappedDetail(), e.mappingNeeds()),
 		verdict("mnnvl", e.fabricDetail(), e.fabricNeeds()),
-		e.network(topology.IBGDA, e.nicDetail(isMLX5), e.ibgdaNeeds()),
-		e.network(topology.Verbs, e.nicDetail(func(topology.NIC) bool { return true }), e.verbsNeeds()),
+		e.network(topology.IBGDA, e.nicDetail(isMLX5), slices.Concat(verbsNeeds, e.ibgdaNeeds())),
+		e.network(topology.Verbs, e.nicDetail(func(topology.NIC) bool { return true }), verbsNeeds),
 		e.network(topology.TCP, "", nil),
 	}
 	r.Slow, r.Unchecked = e.slowness()
@@ -82,17 +95,14 @@ func Examine(ctx context.Context, cudaErr error) (*Report, error) {
 }
 
 func verdict(name, detail string, missing []Finding) Transport {
-	ready := len(missing) == 0
-	return Transport{name, ready, ready, detail, append([]Finding{}, missing...)}
+	return Transport{name, len(missing) == 0, detail, append([]Finding{}, missing...)}
 }
 
 func (e *examination) network(name topology.Transport, detail string, missing []Finding) Transport {
 	if len(e.settings.Networks) > 0 && !slices.Contains(e.settings.Networks, name) {
 		missing = append(missing, Finding{"MULTIPEER_NETWORK leaves it out", fmt.Sprintf("add %s to the variable, or unset it", name)})
 	}
-	t := verdict(string(name), detail, missing)
-	t.Usable, t.Missing = false, append([]Finding{notBuilt}, t.Missing...)
-	return t
+	return verdict(string(name), detail, missing)
 }
 
 func (e *examination) mappedDetail() string {
@@ -100,8 +110,8 @@ func (e *examination) mappedDetail() string {
 		return slices.ContainsFunc(row, func(p topology.Path) bool { return p.NVLinks() > 0 })
 	})
 	switch n := len(e.machine.GPUs); {
-	case e.cudaErr != nil:
-		return fmt.Sprintf("shared memory on the host device only (%v)", e.cudaErr)
+	case e.cuda.Err != nil:
+		return fmt.Sprintf("shared memory on the host device only (%v)", e.cuda.Err)
 	case e.machine.NVLinkFullMesh:
 		return fmt.Sprintf("NVLink between all %d GPUs", n)
 	case linked:

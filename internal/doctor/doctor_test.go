@@ -3,6 +3,7 @@ package doctor
 import (
 	"errors"
 	"fmt"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -11,11 +12,25 @@ import (
 	"github.com/multipeer/multipeer/internal/probe"
 	"github.com/multipeer/multipeer/internal/stub"
 	"github.com/multipeer/multipeer/internal/stubhost"
+	"github.com/multipeer/multipeer/internal/stubnic"
 )
 
-func examine(t *testing.T, h *stubhost.Host, cudaErr error) *Report {
+// A host has its NICs' libraries.
+type host struct {
+	*stubhost.Host
+	nics *stubnic.NICs
+	cuda CUDA
+}
+
+func newHost(t *testing.T, desc stub.Host) *host {
 	t.Helper()
-	r, err := Examine(h.Context(t.Context()), cudaErr)
+	h := stubhost.New(t, desc)
+	return &host{Host: h, nics: stubnic.Plug(t, h)}
+}
+
+func examine(t *testing.T, h *host) *Report {
+	t.Helper()
+	r, err := Examine(h.Context(t.Context()), h.cuda)
 	require.NoError(t, err)
 	return r
 }
@@ -31,48 +46,52 @@ func names(r *Report, holds func(Transport) bool) string {
 }
 
 func usable(t Transport) bool  { return t.Usable }
-func unready(t Transport) bool { return !t.MachineReady }
+func unready(t Transport) bool { return !t.Usable }
 
 func tray() stub.Host { return stub.NVL72(1).Hosts[0] }
 
 func TestAReadyMachine(t *testing.T) {
-	r := examine(t, stubhost.New(t, tray()), nil)
-	assert.Equal(t, "[self nvl mnnvl]", names(r, usable), "no network is claimed that this build cannot carry")
-	assert.Equal(t, "[]", names(r, unready))
-	assert.Equal(t, []Finding{notBuilt}, r.Transports[3].Missing)
+	r := examine(t, newHost(t, tray()))
+	assert.Equal(t, "[self nvl mnnvl ibgda verbs tcp]", names(r, usable))
+	assert.Equal(t, "mlx5_0, mlx5_1, mlx5_2, mlx5_3", r.Transports[3].Detail)
 	assert.Empty(t, r.Slow)
 	assert.Contains(t, fmt.Sprint(r.Unchecked), "as root")
 }
 
 func TestALaptop(t *testing.T) {
-	h := stubhost.New(t, stub.Host{})
+	h := newHost(t, stub.Host{})
 	h.WithoutNVML()
-	r := examine(t, h, errors.New("no driver"))
-	assert.Equal(t, "[self nvl]", names(r, usable))
-	assert.Equal(t, "[mnnvl ibgda verbs]", names(r, unready))
+	h.cuda.Err = errors.New("no driver")
+	r := examine(t, h)
+	assert.Equal(t, "[self nvl tcp]", names(r, usable))
 	assert.Contains(t, r.Transports[1].Detail, "host device only (no driver)")
 }
 
 func TestEachMissingPieceIsNamed(t *testing.T) {
 	for problem, c := range map[string]struct {
 		unready string
-		spoil   func(*testing.T, *stubhost.Host)
+		spoil   func(*testing.T, *host)
 	}{
-		"no IMEX channel": {"[mnnvl]", func(_ *testing.T, h *stubhost.Host) { h.Remove("/dev/nvidia-caps-imex-channels") }},
-		"nvidia_peermem":  {"[ibgda]", func(_ *testing.T, h *stubhost.Host) { h.Write("/proc/sys/kernel/osrelease", "5.4.0") }},
-		"libmlx5":         {"[ibgda]", func(_ *testing.T, h *stubhost.Host) { h.Libraries = []string{probe.LibVerbs} }},
-		"libibverbs":      {"[ibgda verbs]", func(_ *testing.T, h *stubhost.Host) { h.Libraries = []string{probe.LibMLX5} }},
-		"no device node":  {"[ibgda verbs]", func(_ *testing.T, h *stubhost.Host) { h.Remove("/dev/infiniband") }},
-		"limited to 64 KiB": {"[ibgda verbs]", func(_ *testing.T, h *stubhost.Host) {
+		"no IMEX channel":   {"[mnnvl]", func(_ *testing.T, h *host) { h.Remove("/dev/nvidia-caps-imex-channels") }},
+		"nvidia_peermem":    {"[ibgda verbs]", func(_ *testing.T, h *host) { h.Write("/proc/sys/kernel/osrelease", "5.4.0") }},
+		"libmlx5":           {"[ibgda]", func(_ *testing.T, h *host) { h.Libraries = []string{probe.LibVerbs} }},
+		"libibverbs":        {"[ibgda verbs]", func(_ *testing.T, h *host) { h.Libraries = []string{probe.LibMLX5} }},
+		"no device node":    {"[ibgda verbs]", func(_ *testing.T, h *host) { h.Remove("/dev/infiniband") }},
+		"ibverbs-providers": {"[ibgda verbs]", func(_ *testing.T, h *host) { h.nics.Give(stubnic.All, stubnic.NoProvider) }},
+		"no atomic":         {"[ibgda verbs]", func(_ *testing.T, h *host) { h.nics.Give(stubnic.All, stubnic.NoAtomics) }},
+		"permission denied": {"[ibgda verbs]", func(_ *testing.T, h *host) { h.nics.Fail("ibv_open_device", 0, syscall.EACCES) }},
+		"writes in order":   {"[ibgda]", func(_ *testing.T, h *host) { h.cuda.Reorders = true }},
+		"mlx5_3":            {"[]", func(_ *testing.T, h *host) { h.nics.Give("mlx5_0", stubnic.NoProvider) }},
+		"limited to 64 KiB": {"[ibgda verbs]", func(_ *testing.T, h *host) {
 			h.Write("/proc/self/limits", "Max locked memory  65536  unlimited")
 		}},
-		"MULTIPEER_P2P is off": {"[nvl mnnvl]", func(t *testing.T, _ *stubhost.Host) { t.Setenv("MULTIPEER_P2P", "0") }},
-		"MULTIPEER_NETWORK":    {"[ibgda tcp]", func(t *testing.T, _ *stubhost.Host) { t.Setenv("MULTIPEER_NETWORK", "verbs") }},
+		"MULTIPEER_P2P is off": {"[nvl mnnvl]", func(t *testing.T, _ *host) { t.Setenv("MULTIPEER_P2P", "0") }},
+		"MULTIPEER_NETWORK":    {"[ibgda tcp]", func(t *testing.T, _ *host) { t.Setenv("MULTIPEER_NETWORK", "verbs") }},
 	} {
 		t.Run(problem, func(t *testing.T) {
-			h := stubhost.New(t, tray())
+			h := newHost(t, tray())
 			c.spoil(t, h)
-			r := examine(t, h, nil)
+			r := examine(t, h)
 			assert.Equal(t, c.unready, names(r, unready))
 			assert.Contains(t, fmt.Sprint(r.Transports), problem)
 		})
@@ -91,16 +110,16 @@ func TestEachCauseOfSlownessIsNamed(t *testing.T) {
 		"confined to one core (CPU 12)":                     {"/proc/self/status", "Cpus_allowed_list:\t12\n"},
 		"doorbell":                                          {"/proc/driver/nvidia/params", `RegistryDwords: ""`},
 	} {
-		h := stubhost.New(t, tray())
+		h := newHost(t, tray())
 		h.Write(file[0], file[1])
-		slow := examine(t, h, nil).Slow
+		slow := examine(t, h).Slow
 		require.Len(t, slow, 1, problem)
 		assert.Contains(t, slow[0].Problem, problem)
 	}
 
 	desc := tray()
 	desc.GPUs[0].SwitchLinks, desc.NICs = 16, desc.NICs[:2]
-	slow := examine(t, stubhost.New(t, desc), nil).Slow
+	slow := examine(t, newHost(t, desc)).Slow
 	require.Len(t, slow, 2)
 	assert.Equal(t, "GPU 0 has 16 NVLinks to the NVSwitches, and others have 18", slow[0].Problem)
 	assert.Equal(t, "the NIC is on another NUMA node for GPU 2, GPU 3", slow[1].Problem)

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/multipeer/multipeer/internal/remedy"
 	"github.com/multipeer/multipeer/topology"
 )
 
@@ -82,8 +83,7 @@ func (e *examination) checkGPUs(slow *findings) {
 		}
 	}
 	slow.addIf(len(far) > 0, "the NIC is on another NUMA node for "+strings.Join(far, ", "), "bring up a nearer NIC, or check MULTIPEER_IB_HCA and MULTIPEER_NIC_MAP")
-	if e.cudaErr == nil && e.nicDetail(isMLX5) != "" {
-		slow.addIf(!e.sys.Files.PeerMappingOverride(), "the GPU may not map a NIC's doorbell, so IBGDA would need a CPU thread to ring it",
-			`load the nvidia module with NVreg_RegistryDwords="PeerMappingOverride=1;"`)
+	if e.cuda.Err == nil && e.nicDetail(isMLX5) != "" {
+		slow.addIf(!e.sys.Files.PeerMappingOverride(), "the GPU may not map a NIC's doorbell, so IBGDA would need a CPU thread to ring it", remedy.PeerMapping)
 	}
 }

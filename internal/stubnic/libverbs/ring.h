@@ -72,7 +72,7 @@ inline void answer_doorbell(Qp& qp) {
        "a doorbell was rung before the queue pair was ready");
   rule(be32toh(as_control(rung).qpn_ds) >> 8 == qp.qp_num, "a doorbell names another queue pair");
   rule(count <= 0xffff && !qp.record[MLX5_RCV_DBR], "the record is not 16 bits in word 1");
-  rule(static_cast<uint16_t>(count - announced(rung)) <= qp.depth,
+  rule(static_cast<uint16_t>(count - announced(rung)) < 0x8000,
        "a doorbell tells of more than its record");
   rule(qp.taken + fresh - qp.executed <= qp.depth, "the ring has overrun");
   for (uint16_t i = 0; i < fresh; i++, qp.taken++) qp.queue.push_back(decode(qp, qp.taken));

@@ -8,7 +8,9 @@
 #undef ibv_query_port
 
 inline void find_nics(const std::filesystem::path& root) {
-  for (const auto& entry : std::filesystem::directory_iterator(root / "sys/class/infiniband")) {
+  std::error_code none;
+  for (const auto& entry :
+       std::filesystem::directory_iterator(root / "sys/class/infiniband", none)) {
     Nic& nic = host->nics.emplace_back();
     snprintf(nic.name, sizeof nic.name, "%s", entry.path().filename().c_str());
     nic.port = entry.path() / "ports/1";
