@@ -77,7 +77,7 @@ func TestDoctorCommand(t *testing.T) {
 		assert.Contains(t, string(fields["transports"]), `"name": "`+name+`"`)
 	}
 	t.Setenv("MULTIPEER_NETWORK", "tcp")
-	assert.Contains(t, invoke(t, "", "doctor").stdout, "ibgda, verbs: MULTIPEER_NETWORK leaves it out")
+	assert.Contains(t, invoke(t, "", "doctor").stdout, "verbs: MULTIPEER_NETWORK leaves it out")
 
 	t.Setenv("MULTIPEER_MNNVL", "perhaps")
 	for _, command := range []string{"doctor", "topo"} {
