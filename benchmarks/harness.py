@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -96,7 +97,8 @@ def size_name(size: int) -> str:
 def report(bars: Sequence[Bar]) -> None:
     """Prints a Markdown table, and ends the script with status 1 if a bar was missed."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    print(output(query))
+    if shutil.which(query[0]):
+        print(output(query))
     print("| work | unit | multipeer | beside | its figure | ratio | bar | |")
     print("|---|---|--:|---|--:|--:|--:|---|")
     for b in bars:

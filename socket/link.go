@@ -45,8 +45,9 @@ type link struct {
 	caller, callee *session
 
 	claimed atomic.Bool
-	wanted  context.Context // ends when there is no more point in dialing
-	unwant  context.CancelFunc
+	called  chan struct{}   // holds a token once the peer's call has come
+	life    context.Context // ends at Close
+	end     context.CancelFunc
 	dialing sync.WaitGroup
 }
 
@@ -60,9 +61,9 @@ func (n *network) NewLink(*subtransport.Route) (subtransport.Link, error) {
 	if err != nil {
 		return nil, errors.Join(err, memory.Free())
 	}
-	l := &link{network: n, memory: memory, rings: rings}
+	l := &link{network: n, memory: memory, rings: rings, called: make(chan struct{}, 1)}
 	l.inbox, l.mirror = n.newRegion(memory.Inbox, l, false), n.newRegion(memory.Mirror, l, true)
-	l.wanted, l.unwant = context.WithCancel(context.Background())
+	l.life, l.end = context.WithCancel(context.Background())
 	return l, nil
 }
 
@@ -146,15 +147,19 @@ func (l *link) claim() bool {
 // dial has the sockets opened in the background.
 func (l *link) dial() {
 	l.dialing.Go(func() {
-		ctx, cancel := context.WithTimeout(l.wanted, l.network.job.Timeout)
+		ctx, cancel := context.WithTimeout(l.life, l.network.job.Timeout)
 		defer cancel()
 		sockets, err := flow.Sockets{}, flow.ErrDuplicate
 		if l.claim() {
 			sockets, err = flow.Dial(ctx, l.terms.Address, uint64(l.terms.Inbox.Key), l.terms.Flows)
 		}
 		if errors.Is(err, flow.ErrDuplicate) {
-			<-ctx.Done()
-			err = errors.New("the peer's own call never came")
+			select {
+			case <-l.called:
+				return
+			case <-ctx.Done():
+				err = errors.New("the peer's own call never came")
+			}
 		}
 		if err != nil {
 			err = fmt.Errorf("cannot connect: %w; unless the peer has ended, check the firewall and MULTIPEER_SOCKET_IFNAME", err)
@@ -166,8 +171,9 @@ func (l *link) dial() {
 // accept takes the sockets of the peer's call.
 func (l *link) accept(sockets flow.Sockets, err error) {
 	l.network.proxy.do(func() { l.callee.open(sockets, err) })
-	if l.callee == l.caller {
-		l.unwant()
+	select {
+	case l.called <- struct{}{}:
+	default:
 	}
 }
 
@@ -199,7 +205,7 @@ func (l *link) Close() error {
 	if l.caller != nil {
 		l.leave()
 	}
-	l.unwant()
+	l.end()
 	l.dialing.Wait()
 	return errors.Join(l.rings.Free(), l.memory.Free())
 }

@@ -109,7 +109,7 @@ func TestBrokenConnectionIsNamed(t *testing.T) {
 				b.withSockets(func(s flow.Sockets) { assert.NoError(t, unix.Shutdown(pick(s), unix.SHUT_RDWR)) })
 				assert.Equal(t, queue.NoAnswer, a.try(0, a.request(queue.Read, 0, 0, size)))
 				assert.Regexp(t, "^rank 1: (control|data) connection", a.awaitFailure())
-				assert.Regexp(t, "^rank 0: "+name+" connection", b.awaitFailure())
+				assert.Regexp(t, "^rank 0: (control|data) connection", b.awaitFailure())
 				assert.NoError(t, a.link.Drain(a.ctx))
 			})
 		})

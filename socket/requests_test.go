@@ -226,11 +226,10 @@ func TestBadLocalRequestFailsItsQueue(t *testing.T) {
 }
 
 func TestNoAllocationInTheSteadyState(t *testing.T) {
+	if build, _ := debug.ReadBuildInfo(); slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		t.Skip("the race detector makes system calls and calls into C allocate")
+	}
 	eachSetup(t, 4*minChunk, func(t *testing.T, s setup) {
-		build, _ := debug.ReadBuildInfo()
-		if slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) && s.dev.Info().Kind != device.Host {
-			t.Skip("under the race detector, the pool of every call into C loses items on purpose")
-		}
 		a, _ := s.pair(t)
 		requests := []queue.Request{
 			a.request(queue.Write, 0, 0, 2*minChunk), a.request(queue.Write, 0, 0, 100), a.signal(1, 1),

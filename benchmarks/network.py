@@ -1,0 +1,98 @@
+"""Measures multipeer's tcp transport over loopback, beside NCCL's sockets and beside iperf3.
+
+NCCL needs a GPU, MPS, and libnccl from NVIDIA's wheel or on the loader's path. A comparison whose
+GPU or program is missing is left out.
+"""
+
+import json
+import os
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+
+import nccl
+from harness import Bar, Multipeer, output, private_mps, report, size_name
+
+LARGE = 256 << 20
+# iperf3 sends one buffer again and again, so the put does too.
+HOST_SIZE = 4 << 20
+ROUNDS = 3
+TCP = ("--transport", "tcp")
+# NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD.
+NCCL_TUNINGS = ((4, 1), (4, 2), (8, 1), (8, 2))
+
+
+def measure_nccl() -> dict[str, nccl.Figures]:
+    settings: dict[str, dict[str, str]] = {"default": {}}
+    for threads, sockets in NCCL_TUNINGS:
+        settings[f"{threads} threads x {sockets} sockets"] = {
+            "NCCL_SOCKET_NTHREADS": str(threads),
+            "NCCL_NSOCKS_PERTHREAD": str(sockets),
+        }
+    figures = {}
+    for name, variables in settings.items():
+        figures[name] = nccl.measure(LARGE, variables)
+        print(f"NCCL, {name}: {figures[name]}", file=sys.stderr)
+    return figures
+
+
+def gpu_bars(ours: Multipeer) -> list[Bar]:
+    theirs = measure_nccl()
+    us, quickest = min((min(f.graph_us, f.stream_us), name) for name, f in theirs.items())
+    gbps, fastest = max((f.gbps, name) for name, f in theirs.items())
+    latency = ours.bench("pingpong", 8, 8, *TCP)[8]["us"]
+    bars = [Bar("send/recv, 8 B", "us", latency, f"NCCL, {quickest}", us, 0.6)]
+    for name, work in (("sendrecv", "send/recv"), ("put", "put")):
+        rate = ours.bench(name, LARGE, LARGE, *TCP)[LARGE]["gbps"]
+        bars.append(Bar(f"{work}, {size_name(LARGE)}", "GB/s", rate, f"NCCL, {fastest}", gbps, 1.5))
+    return bars
+
+
+def iperf3_gbps(flows: int) -> float:
+    with socket.create_server(("127.0.0.1", 0)) as probe:  # iperf3 cannot choose a port itself
+        port = ["-p", str(probe.getsockname()[1])]
+    command = ["iperf3", "--server", "--one-off", "--forceflush", "--bind", "127.0.0.1", *port]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            if not any("listening" in line for line in server.stdout or ()):
+                sys.exit("iperf3's server did not start")
+            client = ["iperf3", "--client", "127.0.0.1", *port, "-P", str(flows), "-t2", "--json"]
+            return float(json.loads(output(client))["end"]["sum_received"]["bits_per_second"]) / 8e9
+        finally:
+            server.terminate()
+
+
+def host_bar(ours: Multipeer) -> Bar:
+    """Alternates the two, so that other load on the machine meets both."""
+    flows = int(os.environ.get("MULTIPEER_TCP_FLOWS", "4"))
+    flags = (*TCP, "--device", "host", "--blocks", "1", "--for", "2s")
+    rounds = [
+        (ours.bench("put", HOST_SIZE, HOST_SIZE, *flags)[HOST_SIZE]["gbps"], iperf3_gbps(flows))
+        for _ in range(ROUNDS)
+    ]
+    rate, theirs = (statistics.median(column) for column in zip(*rounds, strict=True))
+    work = f"put, {size_name(HOST_SIZE)}, host memory"
+    return Bar(work, "GB/s", rate, f"iperf3, {flows} flows", theirs, 0.8)
+
+
+def main() -> None:
+    ours = Multipeer(__doc__)
+    bars = []
+    if shutil.which("nvidia-smi"):
+        with private_mps():
+            bars += gpu_bars(ours)
+    else:
+        print("NCCL is left out: there is no GPU", file=sys.stderr)
+    if shutil.which("iperf3"):
+        bars.append(host_bar(ours))
+    else:
+        print("iperf3 is left out: it is not installed", file=sys.stderr)
+    if not bars:
+        sys.exit("there is nothing to compare with")
+    report(bars)
+
+
+if __name__ == "__main__":
+    main()
