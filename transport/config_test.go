@@ -32,6 +32,10 @@ func TestOneRanksConfigFailsAll(t *testing.T) {
 		`"pigeon" is no way of sharing`:                     {Sharing: []nvl.Sharing{"pigeon"}},
 		`unknown device "tpu"`:                              {DeviceKind: "tpu"},
 		"give one or the other":                             {Device: dev, GPU: "0"},
+		"Config.QueueMapped is true on rank 1":              {QueueMapped: true},
+		"lists the peer 3, but the job has ranks 0 to 2":    {Peers: []int{0, 3}},
+		"-1 SparePeers":                                     {SparePeers: -1},
+		"the ProxySpin -1s":                                 {ProxySpin: -time.Second},
 		`transport is "fast"`:                               {Topology: topology.Settings{Transport: "fast"}},
 		"must include the rank itself":                      {Topology: topology.Settings{NVLRanks: []int{0}}},
 	} {
@@ -81,7 +85,7 @@ func TestVariablesFillTheZeroConfig(t *testing.T) {
 }
 
 func TestUnreadableVariableIsNamed(t *testing.T) {
-	for _, name := range []string{"TIMEOUT", "WAIT_TIMEOUT", "DEBUG", "SHARING", "DEVICE", "P2P", "NETWORK"} {
+	for _, name := range []string{"TIMEOUT", "WAIT_TIMEOUT", "DEBUG", "SHARING", "DEVICE", "P2P", "NETWORK", "PROXY_SPIN", "TCP_FLOWS", "IB_RAILS"} {
 		t.Run(name, func(t *testing.T) {
 			t.Setenv("MULTIPEER_"+name, "nonsense")
 			ranktest.Run(t, ranktest.Job{Ranks: 2}, func(r *ranktest.Rank) {

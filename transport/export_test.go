@@ -8,5 +8,8 @@ type Greeting = greeting
 // ProtocolVersion is this build's.
 const ProtocolVersion = protocolVersion
 
+// DefaultStaging is the default of Config.StagingBytes in a job of that size.
+var DefaultStaging = defaultStaging
+
 // SetCloseWait shortens Close without making the control plane impatient, as Config.Timeout would.
 func (t *MultiPeerTransport) SetCloseWait(d time.Duration) { t.closeWait = d }

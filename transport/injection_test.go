@@ -33,6 +33,13 @@ func live(r *ranktest.Rank) (err, closeErr error) {
 	if _, err := tr.NewWindow(r.Ctx, 4096); err != nil { // left to Close
 		return err, nil
 	}
+	part, err := tr.Register(r.Ctx, w.Ptr().Add(1024), 1024)
+	if err != nil {
+		return err, nil
+	}
+	if err := part.Free(r.Ctx); err != nil {
+		return err, nil
+	}
 	return w.Free(r.Ctx), nil
 }
 
@@ -42,6 +49,11 @@ func TestEachDriverCallFailsInTurn(t *testing.T) {
 	for way, place := range map[nvl.Sharing]func(*testing.T) *cluster{
 		nvl.FD:     func(t *testing.T) *cluster { return newCluster(t, stub.HGX(1)).fill(2, 0) },
 		nvl.Fabric: func(t *testing.T) *cluster { return newCluster(t, stub.NVL72(1)).fill(1, 0, 1) },
+		"tcp": func(t *testing.T) *cluster {
+			c := newCluster(t, stub.HGX(2)).fill(1, 0, 1)
+			c.ranks[0].config.Peers = nil
+			return c
+		},
 		nvl.IPC: func(t *testing.T) *cluster {
 			c := newCluster(t, stub.HGX(1)).fill(2, 0)
 			c.ranks[0].Fail(importCall, 0, invalidValue) // so the life includes the move to IPC
@@ -82,7 +94,7 @@ func failEachCall(r *ranktest.Rank, own, victim *stub.Process) {
 		require.Equal(r, string(outcomes[0]), string(outcomes[1]), name)
 		if cases++; err != nil {
 			failures++
-			require.Regexp(r, "(?s)^rank 1.*"+call, err, name)
+			require.Regexp(r, "(?s)(^|: )rank 1.*"+call, err, name)
 		}
 		if own != victim {
 			require.NoError(r, closeErr, name)

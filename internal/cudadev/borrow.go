@@ -12,10 +12,6 @@ import (
 // maxSegments bounds the descriptors that one buffer can need.
 const maxSegments = 4096
 
-var errPooled = &driver.NotSupportedError{
-	What: "managed memory and that of a stream-ordered pool cannot be shared; allocate with cuMemAlloc or cuMemCreate",
-}
-
 func (d *primary) Borrow(ptr uint64, size int) ([]driver.Shared, error) {
 	var found []*allocation
 	var all undo
@@ -70,16 +66,17 @@ func (a *allocation) find(at cuda.Ptr) error {
 	if legacy {
 		return nil
 	}
-	err := cu.MemRetain(&a.physical, at)
-	if a.pooled = errors.Is(err, cuda.ErrInvalidValue); a.pooled {
+	if err := cu.MemRetain(&a.physical, at); err != nil {
+		a.private = &driver.NotSupportedError{
+			What:  "the memory is from neither cuMemAlloc nor cuMemCreate, so it may be managed or from a stream-ordered pool",
+			Cause: err,
+		}
 		return nil
-	} else if err != nil {
-		return err
 	}
 	a.virtual = true
 	a.undo.add(func() error { return cu.MemRelease(a.physical) })
 	var prop cuda.AllocationProp
-	err = cu.MemGetProperties(&prop, a.physical)
+	err := cu.MemGetProperties(&prop, a.physical)
 	a.kinds = prop.HandleTypes
 	return err
 }

@@ -100,8 +100,8 @@ func (m *direct) reach() error {
 	switch {
 	case first.dev == m.dev:
 		return nil
-	case first.pooled:
-		return errPooled
+	case first.private != nil:
+		return first.private
 	case first.virtual: // a mapping of its own leaves the owner's untouched, whatever happens to it
 		var segments []segment
 		for _, a := range m.from {

@@ -25,7 +25,7 @@ type allocation struct {
 	virtual  bool // the memory is a mapping of physical, and not from cuMemAlloc
 	physical cuda.Allocation
 	kinds    int32 // of handle that physical was made for
-	pooled   bool  // the memory is neither, as from cuMemAllocAsync: no other GPU or process can reach it
+	private  error // why no other GPU or process can reach borrowed memory
 }
 
 func (d *primary) Space() string { return d.lib.space }
@@ -127,8 +127,8 @@ func (a *allocation) Export(method driver.Method) (driver.Handle, error) {
 		case method == driver.Direct:
 			h.Data = []byte(a.key)
 			return nil
-		case a.pooled:
-			return errPooled
+		case a.private != nil:
+			return a.private
 		case method == driver.IPC && !a.virtual:
 			h.Data = ipc.Bytes[:]
 			return cu.IPCGetMemHandle(&ipc, a.ptr)

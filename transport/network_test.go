@@ -1,0 +1,291 @@
+package transport_test
+
+import (
+	"bytes"
+	"log/slog"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/devicehandle"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/ranktest"
+	"github.com/multipeer/multipeer/internal/stub"
+	"github.com/multipeer/multipeer/topology"
+	"github.com/multipeer/multipeer/transport"
+)
+
+// apart is a job whose ranks are each on a host of their own, with small inboxes.
+func apart(ranks int, adjust func(rank int, c *transport.Config)) ranktest.Job {
+	return ranktest.Job{Ranks: ranks, Paths: ranktest.Networked, Config: func(rank int) transport.Config {
+		c := transport.Config{Channels: 2, StagingBytes: 64 << 10, WaitTimeout: 30 * time.Second}
+		if adjust != nil {
+			adjust(rank, &c)
+		}
+		return c
+	}}
+}
+
+func TestKernelsReachEveryPeer(t *testing.T) {
+	ranktest.Everywhere(t, ranktest.Job{Ranks: 4, Paths: ranktest.Mixed}, func(r *ranktest.Rank) {
+		tr := r.Transport()
+		for _, peer := range others(r) {
+			require.Equal(r, r.Remote(peer), tr.SubTransport(peer).Type() == ranktest.Network())
+		}
+		verifySymmetry(r, tr)
+		verifyTables(r, tr)
+		newTrader(r, tr, 600_001).tradeWithAll("trade")
+	})
+}
+
+func TestEitherEndMayListAPeer(t *testing.T) {
+	ranktest.NoLeaks(t)
+	const ranks = 6
+	job := apart(ranks, func(rank int, c *transport.Config) { c.Peers = []int{(rank + 1) % ranks} })
+	ranktest.Run(t, job, func(r *ranktest.Rank) {
+		tr := r.Transport()
+		next, opposite := (r.Rank+1)%ranks, (r.Rank+3)%ranks
+		require.ElementsMatch(r, []int{next, (r.Rank + ranks - 1) % ranks}, tr.SubTransport(next).Peers())
+		require.Equal(r, others(r), tr.NetworkPeers())
+		require.ErrorContains(r, tr.Connect(r.Ctx, opposite), "raise Config.SparePeers")
+		verifySymmetry(r, tr)
+		verifyTables(r, tr)
+
+		d := newTrader(r, tr, 1000)
+		d.start("trade", opposite)
+		require.Equal(r, devicehandle.Unconnected, d.outcome())
+		d.tradeWithAll("trade")
+	})
+}
+
+func withSpare(_ int, c *transport.Config) { c.Peers, c.SparePeers = []int{}, 1 }
+
+func TestOneEndConnectsWhileTheOthersKernelRuns(t *testing.T) {
+	ranktest.Everywhere(t, apart(3, withSpare), func(r *ranktest.Rank) {
+		tr := r.Transport()
+		d, handle := newTrader(r, tr, 100_000), handleOf(r, tr)
+		if r.Rank == 1 {
+			d.start("trade_once_connected", 0)
+		}
+		r.Barrier()
+		switch r.Rank {
+		case 0:
+			require.NoError(r, tr.Connect(r.Ctx, 1))
+			require.NoError(r, tr.Connect(r.Ctx, 1), "it is connected")
+			d.run("trade", 1)
+			d.requireGot(1)
+		case 1:
+			require.Equal(r, devicehandle.OK, d.outcome(), tr.Err())
+			d.requireGot(0)
+		}
+		r.Barrier()
+		if r.Rank == 2 {
+			require.Regexp(r, "^rank 2: cannot connect rank 0: rank 0: no spare link is left", tr.Connect(r.Ctx, 0))
+		}
+		require.Equal(r, handle, handleOf(r, tr), "captured graphs hold the handle")
+		require.Equal(r, r.Rank < 2, tr.Connected((r.Rank+1)%2))
+		d.use(newWindow(r, tr, 2000))
+		d.tradeWithAll("trade")
+	})
+}
+
+func TestConnectingLaterAllocatesNothing(t *testing.T) {
+	c := newCluster(t, stub.HGX(2)).fill(1, 0, 1)
+	for _, p := range c.ranks {
+		withSpare(0, &p.config)
+	}
+	c.run(func(r *ranktest.Rank) {
+		tr, driver := r.Transport(), c.ranks[r.Rank]
+		w := newWindow(r, tr, 64)
+		before := len(driver.Calls())
+		r.Barrier()
+		if r.Rank == 1 {
+			require.NoError(r, tr.Connect(r.Ctx, 0))
+		}
+		r.Barrier()
+		require.True(r, tr.Connected(1-r.Rank))
+		for _, call := range driver.Calls()[before:] {
+			require.Regexp(r, "^cu(Ctx(Push|Pop)Current|MemcpyHtoDAsync|StreamSynchronize)$", call)
+		}
+		verifyWindow(r, tr, w)
+	})
+}
+
+func TestSecondPathToMappedPeersAndSelf(t *testing.T) {
+	job := apart(3, func(_ int, c *transport.Config) { c.QueueMapped = true })
+	job.Paths, job.GPU = ranktest.Mixed, "0"
+	ranktest.Everywhere(t, job, func(r *ranktest.Rank) {
+		tr := r.Transport()
+		require.Equal(r, span(0, 3), tr.Queued(r.Rank).Peers())
+		require.Equal(r, [][]int{{1}, {0}, nil}[r.Rank], tr.NVLPeers())
+		verifyTables(r, tr)
+		d := newTrader(r, tr, 50_000)
+		d.tradeWithAll("trade_queued")
+		d.tradeWithAll("trade")
+	})
+}
+
+func TestSecondPathNeedsANetwork(t *testing.T) {
+	ranktest.Run(t, ranktest.Job{Ranks: 1}, func(r *ranktest.Rank) {
+		config := r.Config()
+		config.QueueMapped, config.Topology.Networks = true, []topology.Transport{topology.None}
+		require.ErrorContains(r, r.New(config).Exchange(r.Ctx), "Config.QueueMapped needs a network")
+	})
+}
+
+// The made-up hosts have NICs, and no library to drive them with.
+func TestNetworksFallBackOnBothEnds(t *testing.T) {
+	c := newCluster(t, stub.HGX(2)).fill(1, 0, 1).everyNetwork()
+	var log bytes.Buffer
+	c.ranks[0].config.Peers, c.ranks[1].config.Logger = nil, slog.New(slog.NewTextHandler(&log, nil))
+	c.run(func(r *ranktest.Rank) {
+		tr, peer := r.New(r.Config()), 1-r.Rank
+		require.Equal(r, topology.IBGDA, tr.Type(peer))
+		require.NoError(r, tr.Exchange(r.Ctx))
+		require.Equal(r, topology.TCP, tr.Type(peer))
+		require.Regexp(r, "but ibgda failed: rank 0: .*but verbs failed: rank 0: ", tr.Reason(peer))
+		require.Equal(r, []int{peer, peer}, demotedPeers(tr))
+		verifySymmetry(r, tr)
+		verifyTables(r, tr)
+		newTrader(r, tr, 300_000).tradeWithAll("trade")
+	})
+	require.Regexp(t, `level=WARN .*demoted.* network=ibgda peers=\[0\].*\n.*level=WARN .*network=verbs`, log.String())
+}
+
+func TestForcedNetworkDoesNotFallBack(t *testing.T) {
+	c := newCluster(t, stub.HGX(2)).fill(1, 0, 1).everyNetwork()
+	c.ranks[1].config.Peers, c.ranks[1].config.Topology.Transport = nil, topology.IBGDA
+	c.run(func(r *ranktest.Rank) {
+		require.Regexp(r, "cannot reach rank 1: rank 1 asks for ibgda.*but ibgda failed", r.New(r.Config()).Exchange(r.Ctx))
+	})
+}
+
+// A NIC would report an error for the credit that goes back, so this holds for tcp alone.
+func TestWhatAClosedRankSentStillArrives(t *testing.T) {
+	job := apart(2, func(_ int, c *transport.Config) { c.Topology.Networks = []topology.Transport{topology.TCP} })
+	ranktest.Everywhere(t, job, func(r *ranktest.Rank) {
+		tr := r.Transport()
+		d := newTrader(r, tr, tr.BufferedBytes())
+		if r.Rank == 0 {
+			d.run("send_only", 1)
+			tr.SetCloseWait(time.Hour)
+			require.NoError(r, tr.Close(), "it stops waiting when rank 1 wants another step")
+			r.Barrier()
+			return
+		}
+		require.Regexp(r, "^rank 0.*left", tr.Barrier(r.Ctx))
+		r.Barrier()
+		d.run("recv_only", 0)
+		d.requireGot(0)
+		require.NoError(r, tr.Err())
+	})
+}
+
+func TestRankThatClosesFirstStillServesItsPeers(t *testing.T) {
+	ranktest.Everywhere(t, apart(2, nil), func(r *ranktest.Rank) {
+		tr := r.Transport()
+		d := newTrader(r, tr, 4096)
+		if r.Rank == 0 {
+			d.startOn(d.stream, 1, tradeThreads, "contact", 1)
+			require.Equal(r, devicehandle.OK, d.outcome(), tr.Err())
+			d.requireGot(1)
+		}
+		tr.SetCloseWait(time.Minute)
+		require.NoError(r, tr.Close())
+	})
+}
+
+func TestFreeWaitsForPutsThatWereNotFlushed(t *testing.T) {
+	ranktest.Everywhere(t, apart(2, nil), func(r *ranktest.Rank) {
+		tr := r.Transport()
+		d := newTrader(r, tr, 8)
+		buffer, err := tr.Device().Alloc(8 << 20)
+		require.NoError(r, err)
+		w, err := tr.Register(r.Ctx, buffer.Ptr(), buffer.Size())
+		require.NoError(r, err)
+		d.use(w)
+		d.start("put_unflushed", 1-r.Rank)
+		require.NoError(r, w.Free(r.Ctx))
+		d.requireGot(1 - r.Rank)
+		require.NoError(r, tr.Barrier(r.Ctx))
+	})
+}
+
+func TestDeadNetworkPeerIsNamedToAWaitingKernel(t *testing.T) {
+	job := apart(3, nil)
+	job.Mode = ranktest.Processes
+	ranktest.Run(t, job, func(r *ranktest.Rank) {
+		tr := r.Transport()
+		d := newTrader(r, tr, 4096)
+		d.tradeWithAll("trade")
+		if r.Rank != 1 {
+			d.start("trade", 1)
+		}
+		_ = tr.Barrier(r.Ctx) // the death may overtake its end
+		if r.Rank == 1 {
+			r.Die()
+		}
+		require.Contains(r, []devicehandle.Status{devicehandle.Aborted, devicehandle.Network}, d.outcome())
+		require.Regexp(r, "^rank 1.*lost", awaitFailure(r, tr))
+	})
+}
+
+// firstContact has rank 0 open its sockets, put and get while crowd keeps its device busy.
+func firstContact(t *testing.T, crowd func(*trader)) {
+	ranktest.Everywhere(t, apart(2, nil), func(r *ranktest.Rank) {
+		tr := r.Transport()
+		d := newTrader(r, tr, 1<<20)
+		if r.Rank == 0 {
+			write(r, tr, uint64(d.status.Ptr()), devicehandle.Pending)
+			crowd(d)
+			write(r, tr, uint64(d.status.Ptr()), devicehandle.OK)
+			require.Equal(r, devicehandle.OK, d.outcome(), tr.Err())
+		}
+		require.NoError(r, tr.Barrier(r.Ctx))
+		d.requireGot(1 - r.Rank)
+	})
+}
+
+func TestFirstContactFromAKernelThatFillsEverySM(t *testing.T) {
+	firstContact(t, func(d *trader) {
+		threads := 128
+		blocks, err := d.kernels["contact"].MaxResidentBlocks(threads, 0)
+		require.NoError(d, err)
+		if info := d.tr.Device().Info(); info.Kind == device.Host {
+			blocks, threads = 2*info.SMs, 1
+		}
+		d.startOn(d.stream, blocks, threads, "contact", 1)
+	})
+}
+
+func TestFirstContactBeside32BusyStreams(t *testing.T) {
+	firstContact(t, func(d *trader) {
+		streams := make([]*device.Stream, 32)
+		for i := range streams {
+			var err error
+			streams[i], err = d.tr.Device().NewStream()
+			require.NoError(d, err)
+		}
+		d.startOn(d.stream, 1, tradeThreads, "contact", 1)
+		// A stream's second kernel waits at the head of a hardware queue, and holds up all that shares it.
+		for _, stream := range slices.Concat(streams, streams) {
+			d.startOn(stream, 1, 1, "crowd", 1)
+		}
+	})
+}
+
+func TestLargeJobsTakeLessStaging(t *testing.T) {
+	total := func(ranks int) int {
+		shape := layout.DefaultShape()
+		shape.StagingBytes = transport.DefaultStaging(ranks)
+		require.NoError(t, shape.Validate())
+		return 2 * (ranks - 1) * shape.InboxBytes()
+	}
+	require.Equal(t, layout.DefaultShape().StagingBytes, transport.DefaultStaging(64))
+	require.Less(t, total(64), 1<<30)
+	require.Less(t, total(256), 3<<29)
+	require.Less(t, total(1024), 3<<30+16<<20)
+}
