@@ -26,6 +26,7 @@ func (e *end) rate(times int) float64 {
 
 // benchPair returns an end whose sockets are open, and whose windows have their pages.
 func benchPair(b *testing.B, o Options, windowBytes int) *end {
+	b.Helper()
 	a, _ := setup{Options: o, dev: devicetest.Host(b), windowBytes: windowBytes}.pair(b)
 	require.NoError(b, a.window.Fill(1))
 	a.rate(1)
@@ -62,7 +63,7 @@ func BenchmarkThrottledFlow(b *testing.B) {
 // BenchmarkColdSignal reports the median time of a signal between proxies that have gone to sleep.
 func BenchmarkColdSignal(b *testing.B) {
 	a, peer := setup{dev: devicetest.Host(b), windowBytes: wordBytes}.pair(b)
-	a.run(0)
+	a.run()
 	var times []time.Duration
 	for n := uint64(1); b.Loop(); n++ {
 		time.Sleep(5 * queue.DefaultSpin)

@@ -34,7 +34,10 @@ func (f *fifo[T]) pop() {
 
 func (f *fifo[T]) all() iter.Seq[*T] {
 	return func(yield func(*T) bool) {
-		for i := f.head; i < f.tail && yield(f.at(i)); i++ {
+		for i := f.head; i < f.tail; i++ {
+			if !yield(f.at(i)) {
+				return
+			}
 		}
 	}
 }

@@ -64,8 +64,8 @@ func TestEndsAgreeOnTheSmallerSettings(t *testing.T) {
 	zero := s.start(t, 0)
 	s.Options = Options{Flows: 5, ChunkBytes: minChunk, InlineBytes: flow.MaxInline}
 	a, b := join(zero, s.start(t, 1))
-	b.run(0, b.request(queue.Write, 0, 0, size), b.request(queue.Write, 0, 0, minInline+1))
-	a.run(0, a.request(queue.Write, 0, 0, size))
+	b.run(b.request(queue.Write, 0, 0, size), b.request(queue.Write, 0, 0, minInline+1))
+	a.run(a.request(queue.Write, 0, 0, size))
 	b.withSockets(func(s flow.Sockets) { assert.Len(t, s.Flows, 2) })
 }
 
@@ -80,7 +80,7 @@ func TestPeerThatLeftIsNoFault(t *testing.T) {
 		require.NoError(t, a.link.Close())
 		assert.True(t, bytes.Equal(data, b.contents()))
 
-		b.run(0, b.signal(1, 1), b.request(queue.Write, 0, 0, size), b.inboxRequest(queue.FetchAdd, 2))
+		b.run(b.signal(1, 1), b.request(queue.Write, 0, 0, size), b.inboxRequest(queue.FetchAdd, 2))
 		require.NoError(t, b.link.Drain(b.ctx))
 		assert.Empty(t, append(a.reported(), b.reported()...))
 
@@ -105,7 +105,7 @@ func TestBrokenConnectionIsNamed(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			eachSetup(t, size, func(t *testing.T, s setup) {
 				a, b := s.pair(t)
-				a.run(0)
+				a.run()
 				b.withSockets(func(s flow.Sockets) { assert.NoError(t, unix.Shutdown(pick(s), unix.SHUT_RDWR)) })
 				assert.Equal(t, queue.NoAnswer, a.try(0, a.request(queue.Read, 0, 0, size)))
 				assert.Regexp(t, "^rank 1: (control|data) connection", a.awaitFailure())
@@ -174,10 +174,10 @@ func TestProxyOnlyCopiesAndStores(t *testing.T) {
 	process := stub.Start(t, stub.HGX(1)).Process(0)
 	a, _ := setup{dev: devicetest.Stub(t, process, device.Options{}), windowBytes: minChunk}.pair(t)
 	before := len(process.Calls())
-	a.run(0, a.signal(1, 1), a.inboxRequest(queue.Write, 2), a.inboxRequest(queue.FetchAdd, 3))
+	a.run(a.signal(1, 1), a.inboxRequest(queue.Write, 2), a.inboxRequest(queue.FetchAdd, 3))
 	assert.Empty(t, process.Calls()[before:], "for messages and signals")
 
-	a.run(0, a.request(queue.Write, 0, 0, minChunk), a.request(queue.Write, 0, 0, 4), a.request(queue.FetchAdd, 0, 0, 8))
+	a.run(a.request(queue.Write, 0, 0, minChunk), a.request(queue.Write, 0, 0, 4), a.request(queue.FetchAdd, 0, 0, 8))
 	for _, call := range process.Calls()[before:] {
 		assert.Regexp(t, "^cu(Ctx(Push|Pop)Current|Memcpy(HtoD|DtoH)Async|StreamWriteValue)", call)
 	}

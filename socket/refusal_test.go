@@ -51,7 +51,7 @@ func TestBadRequestClosesItsConnectionAndChangesNothing(t *testing.T) {
 			for _, memory := range [][]byte{b.contents(), b.link.inbox.Host, b.link.mirror.Host, other.link.inbox.Host} {
 				assert.True(t, isZero(memory))
 			}
-			third.run(0, third.signal(1, 1))
+			third.run(third.signal(1, 1))
 			assert.Len(t, b.reported(), 1)
 		})
 	}

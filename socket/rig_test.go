@@ -209,10 +209,10 @@ func (e *end) await(q int) queue.Syndrome {
 	return why
 }
 
-// run carries out requests, and then a flush.
-func (e *end) run(q int, requests ...queue.Request) {
+// run carries out requests on the first queue, and then a flush.
+func (e *end) run(requests ...queue.Request) {
 	e.Helper()
-	require.Zero(e, e.try(q, append(requests, e.inboxRequest(queue.Read, 0))...), e.reported())
+	require.Zero(e, e.try(0, append(requests, e.inboxRequest(queue.Read, 0))...), e.reported())
 }
 
 // withSockets calls f while the link's sockets are open and idle.
@@ -259,8 +259,7 @@ func (p *puppet) pump(holds func() bool) {
 	p.Helper()
 	p.eventually(func() bool {
 		p.engine.Poll()
-		for p.conn.Next(new(flow.Message)) { //nolint:revive // dropped
-		}
+		p.conn.Next(new(flow.Message))
 		return holds()
 	})
 }

@@ -17,7 +17,8 @@ func BenchmarkPingPong(b *testing.B) {
 		c.Flush()
 	}
 	await := func(c *Conn, m *Message) {
-		for c.engine.Poll(); !c.Next(m) && c.Err() == nil; c.engine.Poll() { //nolint:revive // it spins
+		for !c.Next(m) && c.Err() == nil {
+			c.engine.Poll()
 		}
 	}
 	ended := make(chan struct{})

@@ -22,6 +22,7 @@ const (
 )
 
 func listen(tb testing.TB) (Address, <-chan Sockets) {
+	tb.Helper()
 	taken := make(chan Sockets, 1)
 	l, err := Listen([]netip.Addr{netaddr.Loopback}, func(label uint64) (func(Sockets, error), error) {
 		return func(s Sockets, err error) {
