@@ -171,3 +171,29 @@ func BenchmarkJoinEightRanks(b *testing.B) {
 		each(join(b, 8), (*Plane).Close)
 	}
 }
+
+func TestFarewellBlamesNobody(t *testing.T) {
+	for name, leaves := range map[string][]bool{
+		"all leave":  {true, true, true, true, true},
+		"one leaves": {false, false, true, false, false},
+		"one stays":  {true, true, true, false, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			planes, errs := joinOver(t.Context(), t, bootstrap.InProcess(len(leaves)))
+			require.NoError(t, errors.Join(errs...))
+			errs = each(planes, func(p *Plane) error {
+				if !leaves[p.Rank()] {
+					return p.Agree(t.Context(), "work", nil)
+				}
+				assert.Equal(t, name == "all leave", p.Farewell(time.Hour))
+				return p.Close()
+			})
+			for rank, p := range planes {
+				require.NoError(t, p.Err())
+				if !leaves[rank] {
+					assert.ErrorContains(t, errs[rank], `left the job before "work"`)
+				}
+			}
+		})
+	}
+}

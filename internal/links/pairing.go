@@ -45,7 +45,7 @@ func (s *Set) answer(ctx context.Context, t *talk.Talk) {
 		err = p.run(ctx)
 	}
 	if err != nil {
-		s.Log.Info("a peer called and was not connected", "peer", p.peer, "error", err)
+		s.Log.Debug("a peer's call ended early", "peer", p.peer, "error", err)
 	}
 }
 
@@ -75,7 +75,7 @@ func (p *pairing) run(ctx context.Context) error {
 			return err
 		}
 		// From here on the other end may be using the link, so there is no way back.
-		if err = p.talk.Settle(p.publish(p.peer, link{l, pair.Transport})); err != nil && p.late {
+		if err = p.talk.Settle(p.publish(p.peer, link{l, pair.Transport})); err != nil && p.late && p.life.Err() == nil {
 			p.Fail(p.peer, err)
 		}
 		return err
