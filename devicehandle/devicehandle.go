@@ -6,14 +6,14 @@ package devicehandle
 
 // Handle is a kernel's way to every peer: multipeer::Handle, passed by value. It stays valid, in
 // captured graphs too, until its transport is closed.
-type Handle [64]byte
+type Handle [128]byte
 
 // KernelArg returns the bytes of the kernel parameter.
 func (h Handle) KernelArg() []byte { return h[:] }
 
 // Window is a kernel's view of memory that peers reach by offset: multipeer::Window, passed by
 // value. It stays valid until the window is freed.
-type Window [32]byte
+type Window [64]byte
 
 // KernelArg returns the bytes of the kernel parameter.
 func (w Window) KernelArg() []byte { return w[:] }

@@ -1,10 +1,6 @@
 package devicehandle
 
-import (
-	"fmt"
-
-	"github.com/multipeer/multipeer/internal/layout"
-)
+import "github.com/multipeer/multipeer/internal/layout"
 
 // Status is the outcome of a device call, for kernels that store a multipeer::Status where the
 // host reads it.
@@ -27,28 +23,7 @@ const (
 	BadWindow   = Status(layout.BadWindow)   // a range outside its window, or another transport's window
 	BadArgument = Status(layout.BadArgument) // a null buffer, or one that does not hold whole, aligned elements
 	BadVersion  = Status(layout.BadVersion)  // the kernel was built with headers of another layout
+	NoRoom      = Status(layout.NoRoom)      // what the peers would send does not fit
 )
 
-var statusText = [...]string{
-	OK:          "ok",
-	Pending:     "pending",
-	Timeout:     "timed out",
-	Aborted:     "aborted",
-	Mismatch:    "lengths of send and recv differ",
-	Network:     "network error",
-	Unconnected: "peer not connected",
-	BadRank:     "no such rank",
-	BadChannel:  "no such channel",
-	BadSignal:   "no such signal",
-	BadBarrier:  "no such barrier",
-	BadWindow:   "outside the window",
-	BadArgument: "bad buffer",
-	BadVersion:  "kernel built for another version of the handle",
-}
-
-func (s Status) String() string {
-	if int(s) < len(statusText) {
-		return statusText[s]
-	}
-	return fmt.Sprintf("status %d", uint32(s))
-}
+func (s Status) String() string { return layout.Code(s).String() }

@@ -77,6 +77,7 @@ func (t *MultiPeerTransport) writeTables(v *view) (err error) {
 		Barriers:     uint16(t.config.Barriers),
 		Rank:         int32(t.job.Rank),
 		Size:         int32(t.Size()),
+		WorldSize:    int32(t.Size()),
 		NVLRank:      uint16(v.nvl.LocalRank(t.job.Rank)),
 		NVLSize:      uint16(len(nvlRanks)),
 		StagingBytes: uint32(t.config.StagingBytes),

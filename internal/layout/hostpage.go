@@ -27,12 +27,39 @@ const (
 	BadWindow
 	BadArgument
 	BadVersion
+	NoRoom
 )
+
+var codeText = [...]string{
+	OK:          "ok",
+	Pending:     "pending",
+	Timeout:     "timed out",
+	Aborted:     "aborted",
+	Mismatch:    "lengths or calls differ between ranks",
+	Network:     "network error",
+	Unconnected: "peer not connected",
+	BadRank:     "no such rank",
+	BadChannel:  "no such channel",
+	BadSignal:   "no such signal",
+	BadBarrier:  "no such barrier",
+	BadWindow:   "outside the window",
+	BadArgument: "bad buffer",
+	BadVersion:  "kernel built for another version of the handle",
+	NoRoom:      "too little room for what the peers send",
+}
+
+func (c Code) String() string {
+	if int(c) < len(codeText) {
+		return codeText[c]
+	}
+	return fmt.Sprintf("status %d", uint32(c))
+}
 
 // Wait says what a kernel was waiting for: multipeer::detail::Wait.
 type Wait uint32
 
-// The index of a [Fault] is a channel for the first four, and a queue pair's number for the last two.
+// The index of a [Fault] is a channel, a signal, a barrier, a queue pair's number, or the low bits of
+// a flag's offset.
 const (
 	WaitPacketRoom Wait = iota
 	WaitPacket
@@ -43,6 +70,8 @@ const (
 	WaitBarrier
 	WaitQueueTurn
 	WaitCompletion
+	WaitFlag
+	WaitNone // the kernel called abort: Seen is the status that it gave
 )
 
 // HostPageBytes is the size of a [HostPage].
@@ -97,6 +126,9 @@ func (f *Fault) Error() string {
 	if f.Code == Network {
 		return fmt.Sprintf("request %d to rank %d failed on queue pair %#x: %s", f.Want, f.Peer, f.Index, syndromeText(f.Seen))
 	}
+	if f.Wait == WaitNone {
+		return fmt.Sprintf("a kernel aborted the transport: %s", Code(f.Seen))
+	}
 	outcome := "timed out"
 	if f.Code == Aborted {
 		outcome = "was aborted"
@@ -118,6 +150,8 @@ func (f *Fault) activity() string {
 		return fmt.Sprintf("waiting for its turn to raise signal %d of rank %d", f.Index, f.Peer)
 	case WaitBarrier:
 		return fmt.Sprintf("waiting for rank %d at barrier %d", f.Peer, f.Index)
+	case WaitFlag:
+		return fmt.Sprintf("waiting for rank %d to write at offset %d of a window, as in a collective", f.Peer, f.Index)
 	case WaitQueueTurn:
 		return fmt.Sprintf("waiting for its turn on the queue to rank %d", f.Peer)
 	case WaitCompletion:

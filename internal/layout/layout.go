@@ -36,12 +36,28 @@ type Handle struct {
 	NVLSize      uint16
 	StagingBytes uint32
 	TimeoutNs    uint64
-	Peers        uint64 // address of [Size]Peer
+	Peers        uint64 // address of [WorldSize]Peer
 	NVLRanks     uint64 // address of [NVLSize]int32
 	State        uint64 // address of the RankState
-	// QueuedPeers is the address of [Size]Peer that holds every path through a queue: those of the
+	// QueuedPeers is the address of [WorldSize]Peer that holds every path through a queue: those of the
 	// network peers again, and any second path to a mapped peer. It is 0 if there can be none.
 	QueuedPeers uint64
+	// AtomicPeers is the address of [WorldSize]Peer, or 0 if every rank reaches every other with native
+	// atomics. An entry that is Queued leads to the one executor of atomics on that rank's memory, and
+	// needs no more than [AtomicShape]. For any other, the GPUs execute them through the mapping.
+	AtomicPeers uint64
+	// Members is the address of [Size]Member for a team, or 0 for the world. Rank, Size, NVLRank, NVLSize
+	// and NVLRanks are in the team's numbers; the peer tables and windows' Parts are by world rank.
+	Members   uint64
+	WorldSize int32
+	_         [11]uint32
+}
+
+// Member is one rank of a team.
+type Member struct {
+	_       structs.HostLayout
+	World   int32
+	NVLRank int32 // among the members that this rank maps, or -1
 }
 
 // Window is the kernel argument multipeer::Window.
@@ -49,8 +65,13 @@ type Window struct {
 	_     structs.HostLayout
 	Local uint64 // address of this rank's part
 	Bytes uint64
-	Parts uint64 // address of [Size]Part
+	Parts uint64 // address of [WorldSize]Part
 	Owner uint64 // Handle.State of the transport that made the window
+	// Offset, a multiple of 16, is where the window starts within what Parts describes. Local and
+	// Multicast include it.
+	Offset    uint64
+	Multicast uint64 // address at which stores reach every rank's part, or 0
+	_         [2]uint64
 }
 
 // Part tells how to reach one rank's part of a window.
@@ -58,6 +79,8 @@ type Part struct {
 	_      structs.HostLayout
 	Mapped uint64 // a multiple of 16, or 0 if it is not mapped here
 	Region Region // through a queue
+	// AtomicRegion is for the first queue, on rail 0, of the entry in [Handle.AtomicPeers].
+	AtomicRegion Region
 }
 
 // PeerType is the transport planned for a peer.

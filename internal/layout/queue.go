@@ -7,7 +7,7 @@ import "structs"
 //
 //   - Peer.Inbox is registered memory that the peer writes, reads and adds to through its queues;
 //   - Peer.Outbox is a registered local mirror of the peer's inbox, of the same size. Messages are
-//     staged in it, and the results of reads and atomics land in it;
+//     staged in it, and the results of flushes and atomics land in its first 384 bytes;
 //   - Peer.State holds a [Remote] at [RemoteOffset].
 //
 // Inbox and mirror may be device or pinned memory. State and the [Queue] structs are device memory.

@@ -34,6 +34,11 @@ func DefaultShape() Shape {
 	return Shape{Channels: 16, Signals: 256, Barriers: 256, StagingBytes: 440 << 10}
 }
 
+// AtomicShape is the least memory of a link. It serves one that carries only atomics.
+func AtomicShape() Shape {
+	return Shape{Channels: 1, Signals: 1, Barriers: 1, StagingBytes: MinStagingBytes}
+}
+
 // Validate reports the first field that is out of range.
 func (s Shape) Validate() error {
 	for _, f := range []struct {

@@ -11,7 +11,8 @@ namespace multipeer {
 // message, it sees the channel's earlier puts and signals too.
 //
 // One group at a time sends on a channel, and one receives. Any number may put, get and signal on
-// it while none sends. All sizes are in bytes; source and destination must not overlap.
+// it, but a message follows those in order only if no other was being sent meanwhile. All sizes are
+// in bytes; source and destination must not overlap.
 class Channel {
  public:
   // Why no call on this channel can work, if so.
@@ -77,12 +78,30 @@ class Channel {
   template <class Group>
   MULTIPEER_FN Status signal(const Group& group, Signal signal) const {
     if (const Status valid = detail::check_signal(data_, signal.slot); !valid) return valid;
-    if (!data_.entry.queued) data_.mark_unfenced(group);
+    if (data_.entry.queued) return notify(group, detail::notice_of(data_, signal));
+    data_.mark_unfenced(group);
+    return group.all(data_.watch.healthy()) ? detail::raise(group, data_, signal)
+                                            : data_.watch.failure();
+  }
+
+  // Like a signal, but it sets an aligned 64-bit word in the peer's part of a window. So a library
+  // can have as many as it likes, with no claim on the signals of the kernels beside it.
+  template <class Group>
+  MULTIPEER_FN Status set_flag(const Group& group, const Window& window, size_t offset,
+                               uint64_t value) const {
+    const detail::WindowData& w = detail::Access::data(window);
+    if (!status()) return status();
+    if (!detail::holds_word(w, data_.watch.rank, offset)) return Code::bad_window;
+    const detail::Part* part = detail::in_global(w.parts + data_.watch.peer);
+    if (data_.entry.queued) {
+      if (part->region.remote == 0) return Code::bad_window;
+      return notify(group, {&part->region, w.offset + offset, value, false});
+    }
+    char* word = part->mapped + w.offset + offset;
+    data_.mark_unfenced(group);
     if (!group.all(data_.watch.healthy())) return data_.watch.failure();
-    if (!data_.entry.queued) return detail::raise(group, data_, signal);
-    return data_.watch.settle(
-        group, !group.is_leader() ||
-                   detail::post_in_order(data_.wire(), {}, detail::notice_of(data_, signal)));
+    if (group.is_leader()) detail::store_release(reinterpret_cast<uint64_t*>(word), value);
+    return Code::ok;
   }
 
   // Sends a message from any memory. On return the source may be reused. It waits for the receiver
@@ -146,6 +165,13 @@ class Channel {
     return detail::move_queued(group, data_, m, blocks, notice);
   }
 
+  template <class Group>
+  MULTIPEER_FN Status notify(const Group& group, detail::Notice notice) const {
+    if (!group.all(data_.watch.healthy())) return data_.watch.failure();
+    return data_.watch.settle(
+        group, !group.is_leader() || detail::post_in_order(data_.wire(), {}, notice));
+  }
+
   detail::Lane data_;
 };
 
@@ -166,9 +192,9 @@ MULTIPEER_FN Status send_recv(const Group& group, const Channel& to, const void*
     const Status sent = to.send(group, src, send_bytes);
     return sent ? from.recv(group, dst, recv_bytes, functor) : sent;
   }
-  return detail::exchange(group, detail::Access::data(to), static_cast<const char*>(src),
-                          send_bytes, detail::Access::data(from), static_cast<char*>(dst),
-                          recv_bytes, functor);
+  return detail::send_and_recv(group, detail::Access::data(to), static_cast<const char*>(src),
+                               send_bytes, detail::Access::data(from), static_cast<char*>(dst),
+                               recv_bytes, functor);
 }
 
 // The same, with one length for both.

@@ -6,29 +6,40 @@
 
 namespace multipeer {
 
-// Made by the transport's DeviceHandle, and passed to a kernel by value.
+// Made by the DeviceHandle of a transport or of a team, and passed to a kernel by value. A team's
+// numbers its own members from 0, and shares the transport's windows, channels, signals and
+// barriers.
 class Handle {
  public:
   // bad_version if the kernel's headers do not match the library; else the rank's failure, if any.
-  MULTIPEER_FN Status status() const {
-    return usable() ? watch(rank()).state() : Code::bad_version;
-  }
+  MULTIPEER_FN Status status() const { return usable() ? watch(-1).state() : Code::bad_version; }
 
   MULTIPEER_FN int rank() const { return data_.rank; }
   MULTIPEER_FN int size() const { return data_.size; }
 
-  // The NVL set is this rank and its mapped peers, numbered by ascending global rank.
+  // The NVL set is this rank and its mapped peers, numbered by ascending rank.
   MULTIPEER_FN int nvl_rank() const { return data_.nvl_rank; }
   MULTIPEER_FN int nvl_size() const { return data_.nvl_size; }
 
   // Translations between the two numberings. Both give -1 for a rank outside the set.
-  MULTIPEER_FN int to_nvl(int rank) const { return has(rank) ? data_.peers[rank].nvl_rank : -1; }
-  MULTIPEER_FN int to_global(int nvl_rank) const {
+  MULTIPEER_FN int to_nvl(int rank) const {
+    if (!has(rank)) return -1;
+    return data_.members ? data_.members[rank].nvl_rank : data_.peers[rank].nvl_rank;
+  }
+  MULTIPEER_FN int from_nvl(int nvl_rank) const {
     return usable() && nvl_rank >= 0 && nvl_rank < nvl_size() ? data_.nvl_ranks[nvl_rank] : -1;
   }
 
+  // A member's rank in the whole job, or -1.
+  MULTIPEER_FN int to_world(int rank) const {
+    if (!has(rank)) return -1;
+    return data_.members ? data_.members[rank].world : rank;
+  }
+
   // Type::none for a rank outside the job.
-  MULTIPEER_FN Type type(int rank) const { return has(rank) ? data_.peers[rank].type : Type::none; }
+  MULTIPEER_FN Type type(int rank) const {
+    return has(rank) ? data_.peers[to_world(rank)].type : Type::none;
+  }
 
   // How many there are for each peer.
   MULTIPEER_FN uint32_t channels() const { return data_.channels; }
@@ -63,15 +74,23 @@ class Handle {
   MULTIPEER_FN Peer ibgda(int rank) const {
     detail::Link queued = unconnected(rank);
     if (has(rank) && data_.queued_peers)
-      connect(queued, detail::read_queued_entry(&data_.queued_peers[rank]));
+      connect(queued, detail::read_queued_entry(&data_.queued_peers[queued.watch.peer]));
     queued.entry.queued = true;
     return detail::Access::make<Peer>(queued);
+  }
+
+  // Fails the transport on all ranks, as a failed wait does. For any thread. Returns the failure.
+  MULTIPEER_FN Status abort(Status cause) const {
+    if (!usable()) return Code::bad_version;
+    detail::fail(data_.state, Code::aborted, -1,
+                 {detail::Wait::none, 0, 0, static_cast<uint64_t>(cause.code())});
+    return status();
   }
 
   // Peer::flush for all peers.
   template <class Group>
   MULTIPEER_FN Status flush(const Group& group) const {
-    return usable() ? detail::flush_all(group, watch(rank()), data_) : Code::bad_version;
+    return usable() ? detail::flush_all(group, watch(-1), data_) : Code::bad_version;
   }
 
   // Returns when one group of every rank has called it with this id. All that those groups did
@@ -80,7 +99,7 @@ class Handle {
   MULTIPEER_FN Status barrier(const Group& group, uint32_t id = 0) const {
     if (!usable()) return Code::bad_version;
     if (id >= barriers()) return Code::bad_barrier;
-    return detail::barrier(group, watch(rank()), data_, id, size(), [&](int i) { return link(i); });
+    return detail::barrier(group, watch(-1), data_, id, [&](int i) { return link(i); });
   }
 
  private:
@@ -98,7 +117,7 @@ class Handle {
     const Code status = has(rank)  ? Code::unconnected
                         : usable() ? Code::bad_rank
                                    : Code::bad_version;
-    return {status, watch(rank), shape(), {}};
+    return {status, watch(to_world(rank)), shape(), {}, data_.atomic_peers};
   }
 
   MULTIPEER_FN static void connect(detail::Link& link, const detail::PeerEntry& entry) {
@@ -109,14 +128,15 @@ class Handle {
   MULTIPEER_FN detail::Link link(int rank) const {
     detail::Link link = unconnected(rank);
     if (!has(rank)) return link;
-    const detail::PeerEntry entry = *detail::in_global(&data_.peers[rank]);
-    connect(link, entry.nvl_rank >= 0 ? entry : detail::read_queued_entry(&data_.peers[rank]));
+    const detail::PeerEntry entry = *detail::in_global(&data_.peers[link.watch.peer]);
+    connect(link,
+            entry.nvl_rank >= 0 ? entry : detail::read_queued_entry(&data_.peers[link.watch.peer]));
     return link;
   }
 
   detail::HandleData data_;
 };
 
-static_assert(sizeof(Handle) == 64 && sizeof(Window) == 32, "the host passes these by value");
+static_assert(sizeof(Handle) == 128 && sizeof(Window) == 64, "the host passes these by value");
 
 }  // namespace multipeer

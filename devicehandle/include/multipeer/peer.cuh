@@ -2,7 +2,9 @@
 #pragma once
 
 #include <multipeer/channel.cuh>
+#include <multipeer/detail/atomic.cuh>
 #include <multipeer/detail/flush.cuh>
+#include <multipeer/packet.cuh>
 
 namespace multipeer {
 
@@ -32,7 +34,7 @@ class Peer {
     const detail::WindowData& w = detail::Access::data(window);
     if (!status() || data_.entry.queued || !detail::holds(w, data_.watch.rank, offset, bytes))
       return nullptr;
-    return reinterpret_cast<T*>(w.parts[data_.watch.peer].mapped + offset);
+    return reinterpret_cast<T*>(w.parts[data_.watch.peer].mapped + w.offset + offset);
   }
 
   // Waits until the peer's signal compares so with `value`. Then all threads of the group see what
@@ -41,9 +43,29 @@ class Peer {
   MULTIPEER_FN Status wait(const Group& group, uint32_t slot, Compare compare,
                            uint64_t value) const {
     if (const Status valid = detail::check_signal(data_, slot); !valid) return valid;
-    return data_.watch.settle(
-        group, !group.is_leader() ||
-                   (data_.watch.healthy() && detail::await_signal(data_, slot, compare, value)));
+    return await(group, detail::Wait::signal, slot, data_.shape.signal(data_.entry.inbox, slot),
+                 compare, value);
+  }
+
+  // The same for a word in this rank's part of a window, which the peer sets with
+  // Channel::set_flag.
+  template <class Group>
+  MULTIPEER_FN Status wait_flag(const Group& group, const Window& window, size_t offset,
+                                Compare compare, uint64_t value) const {
+    if (!status()) return status();
+    if (!detail::holds_word(detail::Access::data(window), data_.watch.rank, offset))
+      return Code::bad_window;
+    return await(group, detail::Wait::flag, static_cast<uint32_t>(offset),
+                 window.data<uint64_t>() + offset / 8, compare, value);
+  }
+
+  // Waits, for the calling thread alone, until the peer has stored a packet with this tag.
+  MULTIPEER_FN Status wait_packet(const Packet* at, uint32_t tag, Packet& packet) const {
+    if (!status()) return status();
+    for (detail::Spin spin; !(packet = Packet::load(at)).has(tag);) {
+      if (!spin.again(data_.watch, {detail::Wait::flag, 0, tag, 0})) return data_.watch.failure();
+    }
+    return Code::ok;
   }
 
   // Like wait, but returns Code::pending instead of waiting.
@@ -78,6 +100,22 @@ class Peer {
     return data_.watch.healthy() ? Code::ok : data_.watch.failure();
   }
 
+  // Atomics on an aligned word in the peer's part of a window, for the calling thread alone. They
+  // are atomic among all ranks on any transports, done on return, and leave the word's earlier
+  // value in `old`. They acquire, but do not release: flush first to publish earlier puts.
+  MULTIPEER_FN Status fetch_add(const Window& window, size_t offset, uint64_t value,
+                                uint64_t& old) const {
+    return apply(window, offset, {detail::Atomic::kFetchAdd, value, 0}, old);
+  }
+  MULTIPEER_FN Status swap(const Window& window, size_t offset, uint64_t value,
+                           uint64_t& old) const {
+    return apply(window, offset, {detail::Atomic::kSwap, value, 0}, old);
+  }
+  MULTIPEER_FN Status compare_swap(const Window& window, size_t offset, uint64_t expected,
+                                   uint64_t value, uint64_t& old) const {
+    return apply(window, offset, {detail::Atomic::kCompareSwap, value, expected}, old);
+  }
+
   // Returns when the group's earlier puts to the peer are visible there, and its gets are done.
   template <class Group>
   MULTIPEER_FN Status flush(const Group& group) const {
@@ -88,6 +126,20 @@ class Peer {
   friend struct detail::Access;
 
   MULTIPEER_FN explicit Peer(const detail::Link& link) : data_(link) {}
+
+  template <class Group>
+  MULTIPEER_FN Status await(const Group& group, detail::Wait wait, uint32_t index,
+                            const uint64_t* word, Compare compare, uint64_t value) const {
+    const detail::Watch& watch = data_.watch;
+    return watch.settle(group, !group.is_leader() ||
+                                   (watch.healthy() &&
+                                    detail::await_word(watch, wait, index, word, compare, value)));
+  }
+
+  MULTIPEER_FN Status apply(const Window& window, size_t offset, detail::Atomic atomic,
+                            uint64_t& old) const {
+    return detail::apply_atomic(data_, detail::Access::data(window), offset, atomic, old);
+  }
 
   // A caller's own loop of tests has no deadline, but it does end on an abort.
   MULTIPEER_FN bool still_wanted(uint32_t slot, uint64_t value, uint64_t seen) const {

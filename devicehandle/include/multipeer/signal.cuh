@@ -60,7 +60,9 @@ MULTIPEER_COLD bool raise_in_turn(Watch watch, uint32_t* lock, uint64_t* home, u
 }
 
 MULTIPEER_FN Notice notice_of(const Link& link, Signal signal) {
-  return {link.shape.signal(link.entry.outbox, signal.slot), signal.value, signal.adds};
+  const Wire wire = link.wire();
+  return {&wire.remote->inbox, wire.offset_of(link.shape.signal(link.entry.outbox, signal.slot)),
+          signal.value, signal.adds};
 }
 
 MULTIPEER_FN void raise_atomically(const Link& link, Signal signal) {
@@ -85,13 +87,13 @@ MULTIPEER_FN Status raise(const Group& group, const Link& link, Signal signal) {
                                link.shape.signal(link.entry.outbox, signal.slot), signal));
 }
 
-MULTIPEER_FN bool await_signal(const Link& link, uint32_t slot, Compare compare, uint64_t value) {
-  const uint64_t* word = link.shape.signal(link.entry.inbox, slot);
+MULTIPEER_FN bool await_word(const Watch& watch, Wait wait, uint32_t index, const uint64_t* word,
+                             Compare compare, uint64_t value) {
   const auto poll = [=] { return load_acquire(word); };
   const auto met = [=](uint64_t seen) { return satisfies(seen, compare, value); };
   uint64_t seen;
   for (Spin spin; !poll_briefly(seen, poll, met);) {
-    if (!spin.again(link.watch, {Wait::signal, slot, value, seen})) return false;
+    if (!spin.again(watch, {wait, index, value, seen})) return false;
   }
   return true;
 }

@@ -13,7 +13,7 @@ enum class Code : uint32_t {
   pending,      // a test found its condition false
   timeout,      // a wait passed its deadline
   aborted,      // the transport failed or was closed
-  mismatch,     // a recv met a message of another length
+  mismatch,     // a recv met a message of another length, or a collective another call
   network,      // a request to a network peer failed
   unconnected,  // no path to the peer is connected
   bad_rank,
@@ -23,6 +23,7 @@ enum class Code : uint32_t {
   bad_window,    // a range outside its window, or another transport's window
   bad_argument,  // a null buffer, or one that does not hold whole, aligned elements
   bad_version,   // the kernel was built with headers of another layout
+  no_room,       // what the peers would send does not fit
 };
 
 // True when the call succeeded. Every thread of the calling group gets the same status.

@@ -28,5 +28,9 @@ MULTIPEER_FN bool holds(const WindowData& w, const RankState* owner, size_t offs
   return (w.owner == owner) & (offset <= w.bytes) & (bytes <= w.bytes - offset);
 }
 
+MULTIPEER_FN bool holds_word(const WindowData& w, const RankState* owner, size_t offset) {
+  return holds(w, owner, offset, 8) & (offset % 8 == 0);
+}
+
 }  // namespace detail
 }  // namespace multipeer

@@ -18,7 +18,7 @@ extern "C" __global__ void describe_handle(mp::Handle h, mp::Window w, mp::int64
   for (int r = 0; r < h.size(); ++r) {
     *out++ = static_cast<int>(h.type(r));
     *out++ = h.to_nvl(r);
-    *out++ = h.to_global(r);
+    *out++ = h.from_nvl(r);
     *out++ = static_cast<int>(h.nvl(r).status().code());
     *out++ = h.peer(r).pointer(w) != nullptr;
   }

@@ -22,7 +22,7 @@ SCENARIO(bad_arguments) {
     GIVES(t.signal(rank, mp::Signal::add(slot)), bad_rank);
     GIVES(t.h.peer(rank).wait(t.g, slot, mp::Compare::eq, 0), bad_rank);
     GIVES(t.h.peer(rank).flush(t.g), bad_rank);
-    EXPECT(t.h.type(rank) == mp::Type::none && t.h.to_nvl(rank) == -1 && t.h.to_global(rank) == -1);
+    EXPECT(t.h.type(rank) == mp::Type::none && t.h.to_nvl(rank) == -1 && t.h.from_nvl(rank) == -1);
     EXPECT(t.h.peer(rank).pointer(t.w) == nullptr);
   }
 

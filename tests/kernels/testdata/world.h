@@ -44,7 +44,7 @@ class World {
       h.signals = shape.signals;
       h.barriers = shape.barriers;
       h.rank = r;
-      h.size = size;
+      h.size = h.world_size = size;
       h.nvl_rank = peers[r].nvl_rank;
       h.nvl_size = ranks.size();
       h.staging_bytes = shape.staging_bytes;
@@ -66,8 +66,8 @@ class World {
     for (auto& part : parts) part.region.remote = address_of(part.mapped = memory_.zeroed(bytes));
     std::vector<multipeer::Window> windows;
     for (int r = 0; r < size_; ++r) {
-      windows.push_back(as<multipeer::Window>(
-          multipeer::detail::WindowData{parts[r].mapped, bytes, upload(parts), handles_[r].state}));
+      windows.push_back(as<multipeer::Window>(multipeer::detail::WindowData{
+          parts[r].mapped, bytes, upload(parts), handles_[r].state, 0, nullptr, {}}));
     }
     return windows;
   }

@@ -5,41 +5,55 @@
 
 namespace multipeer::detail {
 
-// `link_to(i)` gives member i of `members`. Epochs are counted for each pair, so sets that overlap
-// may use one id if they take their turns in the same order.
+// Tells a member of this rank's arrival, after a fence. Where it can, it adds one: the epoch need
+// not be fetched first.
+MULTIPEER_FN bool arrive(const Link& link, uint32_t id) {
+  uint32_t* flag = link.shape.barrier_flag(link.entry.outbox, id);
+  if (MULTIPEER_LIKELY(link.entry.native_atomics & !link.entry.queued)) {
+    add_after_fence(flag, 1);
+    return true;
+  }
+  const uint32_t epoch = *link.shape.barrier_epoch(link.entry.state, id) + 1;
+  if (link.entry.queued) return ship(link.wire(), {}, flag, epoch);
+  store_after_fence(flag, epoch);
+  return true;
+}
+
+MULTIPEER_FN bool await_arrival(const Link& link, uint32_t id) {
+  const uint32_t* flag = link.shape.barrier_flag(link.entry.inbox, id);
+  uint32_t& epoch = *in_global(link.shape.barrier_epoch(link.entry.state, id));
+  uint32_t seen;
+  return await_counter(link.watch, Wait::barrier, id, flag, ++epoch, seen);
+}
+
+// `link_to(i)` gives member i. Epochs are counted for each pair, so teams that overlap may use one
+// id if they take their turns in the same order.
 //
 // The opening barrier puts the group's accesses before each thread's fence; fence and flag make a
 // release, which the other rank's acquire meets. A rank can be one epoch ahead, and no more. No
 // flag is sent before all queues are flushed, as a third rank may go on to read what they carried.
 template <class Group, class LinkTo>
 MULTIPEER_FN Status barrier(const Group& group, const Watch& watch, const HandleData& h,
-                            uint32_t id, uint32_t members, const LinkTo& link_to) {
-  bool connected = true;
-  for (uint32_t i = group.rank(); i < members; i += group.size()) {
+                            uint32_t id, const LinkTo& link_to) {
+  const int32_t first = group.rank(), stride = group.size();
+  const bool takes_part = first < h.size;
+  const Link mine = link_to(first);
+  bool connected = !takes_part || mine.status == Code::ok;
+  for (int32_t i = first + stride; i < h.size; i += stride)
     connected &= link_to(i).status == Code::ok;
-  }
-  if (!group.all(connected && watch.healthy())) {
+  if (!group.all(connected & watch.healthy())) {
     return group.all(connected) ? watch.failure() : Code::unconnected;
   }
   if (h.queued_peers && !group.all(flush_queues(group, watch, h))) return watch.failure();
 
   bool ok = true;
-  for (uint32_t i = group.rank(); ok && i < members; i += group.size()) {
-    const Link link = link_to(i);
-    const uint32_t epoch = ++*link.shape.barrier_epoch(link.entry.state, id);
-    if (i == group.rank()) fence();
-    uint32_t* flag = link.shape.barrier_flag(link.entry.outbox, id);
-    if (link.entry.queued) {
-      ok = ship(link.wire(), {}, flag, epoch);
-    } else {
-      store_after_fence(flag, epoch);
-    }
-  }
-  for (uint32_t i = group.rank(); ok && i < members; i += group.size()) {
-    const Link link = link_to(i);
-    uint32_t seen;
-    ok = await_counter(link.watch, Wait::barrier, id, link.shape.barrier_flag(link.entry.inbox, id),
-                       *link.shape.barrier_epoch(link.entry.state, id), seen);
+  if (takes_part) {
+    fence();
+    ok = arrive(mine, id);
+    for (int32_t i = first + stride; ok && i < h.size; i += stride) ok = arrive(link_to(i), id);
+    ok = ok && await_arrival(mine, id);
+    for (int32_t i = first + stride; ok && i < h.size; i += stride)
+      ok = await_arrival(link_to(i), id);
   }
   return watch.settle(group, ok);
 }

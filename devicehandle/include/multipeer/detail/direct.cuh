@@ -22,7 +22,7 @@ struct Move {
   MULTIPEER_FN char* near_end() const { return near.local + near_offset; }
   MULTIPEER_FN char* far_end(int32_t peer) const {
     const auto* mapped = reinterpret_cast<const uint64_t*>(&far.parts[peer].mapped);
-    return reinterpret_cast<char*>(load_early(mapped)) + far_offset;
+    return reinterpret_cast<char*>(load_early(mapped)) + (far.offset + far_offset);
   }
   MULTIPEER_FN const char* src(int32_t peer) const {
     return way == kPut ? near_end() : far_end(peer);
@@ -109,7 +109,7 @@ MULTIPEER_FN Status move_queued(const Group& group, const Lane& lane, const Move
                           m.near_end(),
                           near,
                           far,
-                          m.far_offset,
+                          m.far.offset + m.far_offset,
                           m.bytes};
   return lane.watch.settle(group,
                            !group.is_leader() || post_in_order(lane.wire(), transfer, notice));

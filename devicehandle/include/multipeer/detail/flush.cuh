@@ -22,7 +22,8 @@ MULTIPEER_COLD bool flush_queues(Watch watch, const PeerEntry* peers, int32_t fi
 // For a thread of a group that has passed a barrier since its calls, and is healthy.
 template <class Group>
 MULTIPEER_FN bool flush_queues(const Group& group, const Watch& watch, const HandleData& h) {
-  return !h.queued_peers || flush_queues(watch, h.queued_peers, group.rank(), group.size(), h.size);
+  return !h.queued_peers ||
+         flush_queues(watch, h.queued_peers, group.rank(), group.size(), h.world_size);
 }
 
 // For mapped peers a fence is enough. The barrier puts the group's stores before it, and it is

@@ -10,6 +10,7 @@ struct Link {
   Watch watch;
   Shape shape;
   PeerEntry entry;
+  const PeerEntry* atomic_peers = nullptr;
 
   // For a queued peer.
   MULTIPEER_FN Wire wire(uint32_t channel = 0) const {
@@ -36,11 +37,10 @@ struct Lane : Link {
 
   MULTIPEER_FN bool mapped() const { return (status == Code::ok) & !entry.queued; }
 
-  // Makes a mapped channel's next message carry a fence, so that it cannot overtake this call. A
-  // barrier must follow within the call.
+  // Makes a mapped channel's next message carry a fence, so that it cannot overtake this call.
   template <class Group>
   MULTIPEER_FN void mark_unfenced(const Group& group) const {
-    if (group.is_leader()) store_local(&state()->send.packets.unfenced, 1);
+    if (group.is_leader()) store_local(&state()->send.unfenced, 1);
   }
 };
 

@@ -29,6 +29,8 @@ enum class Wait : uint32_t {
   barrier,
   queue_turn,
   completion,
+  flag,
+  none,
 };
 
 // Pinned host memory: the host's abort word, and the record of the rank's first failed wait.
@@ -71,7 +73,6 @@ struct alignas(16) PacketCursor {
   uint32_t line;
   uint32_t credit;  // the receiver's line, as last read (sender) or told (receiver)
   uint32_t sequence;
-  uint32_t unfenced;  // sender: a one-sided call has used the channel since the last message
 };
 
 // Where one end stands in a staging ring. Counters wrap.
@@ -85,6 +86,7 @@ struct alignas(16) StagingCursor {
 struct alignas(64) Cursor {
   PacketCursor packets;
   StagingCursor staging;
+  uint32_t unfenced;  // sender: a one-sided call has used the channel since the last message
 };
 
 struct ChannelState {
@@ -99,7 +101,8 @@ struct SignalState {
 // Sizes a pair's memory, and finds its parts.
 //
 //   inbox: trial bytes | signals | barrier flags | (Mailbox, staging ring) for each channel
-//   state: signal lock, Remote | SignalState | barrier epochs | ChannelState for each channel
+//   state: signal lock, result locks, Remote | SignalState | barrier epochs | ChannelState for each
+//   channel
 struct Shape {
   uint32_t channels, signals, barriers, staging_bytes;
 
@@ -137,6 +140,11 @@ struct Shape {
   MULTIPEER_FN uint32_t staging_lag() const { return staging_bytes / 8; }
 };
 
+struct Member {
+  int32_t world, nvl_rank;
+};
+
+// The peer tables are by world rank. All else is in the team's numbers.
 struct HandleData {
   uint16_t version, channels, signals, barriers;
   int32_t rank, size;
@@ -147,6 +155,10 @@ struct HandleData {
   const int32_t* nvl_ranks;
   RankState* state;
   const PeerEntry* queued_peers;  // every path through a queue, or null
+  const PeerEntry* atomic_peers;  // the queues that atomics must take, or null
+  const Member* members;          // null for the world
+  int32_t world_size;
+  uint32_t reserved[11];
 };
 
 constexpr uint32_t kMaxRails = 4;
@@ -165,6 +177,7 @@ struct Region {
 struct Part {
   char* mapped;  // a multiple of 16, or null
   Region region;
+  Region atomic_region;  // for the queue in HandleData::atomic_peers
 };
 
 // One queue pair, as its sender sees it.
@@ -198,8 +211,11 @@ constexpr uint32_t kRemoteOffset = 64;  // in the state
 struct WindowData {
   char* local;
   uint64_t bytes;
-  const Part* parts;  // by global rank
+  const Part* parts;  // by world rank
   const RankState* owner;
+  uint64_t offset;  // within the parts
+  char* multicast;  // or null
+  uint64_t reserved[2];
 };
 
 // Lets the library, and no one else, make its public types and look inside them.

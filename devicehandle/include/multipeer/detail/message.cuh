@@ -94,8 +94,8 @@ MULTIPEER_COLD Status recv(Group group, Lane from, char* dst, size_t bytes, F f)
 
 // Sends and receives two staged messages together.
 template <class Group, class F>
-MULTIPEER_COLD Status exchange(Group group, Lane to, const char* src, size_t send_bytes, Lane from,
-                               char* dst, size_t recv_bytes, F f) {
+MULTIPEER_COLD Status send_and_recv(Group group, Lane to, const char* src, size_t send_bytes,
+                                    Lane from, char* dst, size_t recv_bytes, F f) {
   if (!group.all(to.watch.healthy())) return to.watch.failure();
   ExchangeRoute route{{{from, recv_bytes}, {to, send_bytes}}, src, dst};
   const bool ok =

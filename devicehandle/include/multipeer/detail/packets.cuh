@@ -73,10 +73,11 @@ class Packets {
 class PacketWriter : public Packets {
  public:
   MULTIPEER_FN PacketWriter(const Lane& lane, size_t bytes)
-      : Packets(lane, &lane.state()->send.packets, lane.state()->send.packets, bytes) {}
+      : Packets(lane, &lane.state()->send.packets, lane.state()->send.packets, bytes),
+        unfenced_(load_nearby(&lane.state()->send.unfenced)) {}
 
   // Whether the message can be stored at once, and with no fence.
-  MULTIPEER_FN bool is_clear() const { return has_room() & (cursor_.unfenced == 0); }
+  MULTIPEER_FN bool is_clear() const { return has_room() & (unfenced_ == 0); }
 
   // Waits until the message fits. The whole group calls it and gets one answer.
   template <class Group>
@@ -92,12 +93,13 @@ class PacketWriter : public Packets {
   }
 
   MULTIPEER_FN void write(uint32_t line, uint64_t data) const {
-    if (line != 0 || !cursor_.unfenced) return write_unordered(line, data);
+    if (line != 0 || !unfenced_) return write_unordered(line, data);
     // The channel's earlier puts and signals happen before this store, through the call's opening
     // barrier, and so before whatever follows the receiver's acquire.
     Vector* to = &lane_.there()->lines[slot(0)];
     store_release(&to->low, packets(0, data).low | uint64_t{kFenced} << 32);
     store_relaxed(&to->high, packets(0, data).high);
+    store_local(&lane_.state()->send.unfenced, 0);
   }
 
   // Sends what has been written, if a queue must carry it. By the leader, after a barrier that
@@ -118,7 +120,7 @@ class PacketWriter : public Packets {
   }
 
   // By the leader, between a barrier that follows every thread's construction and the call's last.
-  MULTIPEER_FN void commit() const { *home_ = {end(), cursor_.credit, cursor_.sequence + 1, 0}; }
+  MULTIPEER_FN void commit() const { *home_ = {end(), cursor_.credit, cursor_.sequence + 1}; }
 
  private:
   MULTIPEER_FN bool has_room() const { return reached(cursor_.credit, end() - kLines); }
@@ -127,6 +129,8 @@ class PacketWriter : public Packets {
     const uint64_t tag_bits = uint64_t{tag(line)} << 32;
     return {tag_bits | (data & 0xffffffff), tag_bits | data >> 32};
   }
+
+  uint32_t unfenced_;
 };
 
 class PacketReader : public Packets {
@@ -186,7 +190,7 @@ class PacketReader : public Packets {
 
   // By the leader, between a barrier that follows every thread's construction and the call's last.
   MULTIPEER_FN void commit() const {
-    *home_ = {end(), owes_credit() ? end() : cursor_.credit, cursor_.sequence + 1, 0};
+    *home_ = {end(), owes_credit() ? end() : cursor_.credit, cursor_.sequence + 1};
   }
 
   // By the leader, after a barrier that follows every thread's reads.

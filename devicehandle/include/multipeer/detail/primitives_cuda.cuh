@@ -78,6 +78,7 @@ MULTIPEER_STORE(add_release, uint64_t, "red.release.sys.global.add.u64", "l")
 
 // A release store for a thread that has called fence() since the accesses to be released.
 MULTIPEER_STORE(store_after_fence, uint32_t, "st.relaxed.sys.global.u32", "r")
+MULTIPEER_STORE(add_after_fence, uint32_t, "red.relaxed.sys.global.add.u32", "r")
 
 // For words that only this rank's kernels use. The load may be served by the L1 cache: it sees
 // every store of its own block, and any other that happens before it.
@@ -110,6 +111,44 @@ MULTIPEER_FN uint64_t fetch_add_local(uint64_t* p, uint64_t value) {
                : "l"(p), "l"(value)
                : "memory");
   return old;
+}
+
+// Sets a clear bit of a word of this rank, with acquire order, and returns its number or -1.
+MULTIPEER_FN int32_t claim_bit(uint32_t* p) {
+  uint32_t taken;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(taken) : "l"(p) : "memory");
+  while (taken != ~0u) {
+    const int32_t bit = __ffs(~taken) - 1;
+    asm volatile("atom.acquire.gpu.global.or.b32 %0, [%1], %2;"
+                 : "=r"(taken)
+                 : "l"(p), "r"(1u << bit)
+                 : "memory");
+    if (!(taken >> bit & 1)) return bit;
+  }
+  return -1;
+}
+
+MULTIPEER_FN void release_bit(uint32_t* p, int32_t bit) {
+  asm volatile("red.release.gpu.global.and.b32 [%0], %1;" ::"l"(p), "r"(~(1u << bit)) : "memory");
+}
+
+// Read-modify-writes with acquire order. Each returns the old value.
+MULTIPEER_FN uint64_t fetch_add(uint64_t* p, uint64_t value) {
+  asm volatile("atom.acquire.sys.global.add.u64 %0, [%1], %0;" : "+l"(value) : "l"(p) : "memory");
+  return value;
+}
+
+MULTIPEER_FN uint64_t exchange(uint64_t* p, uint64_t value) {
+  asm volatile("atom.acquire.sys.global.exch.b64 %0, [%1], %0;" : "+l"(value) : "l"(p) : "memory");
+  return value;
+}
+
+MULTIPEER_FN uint64_t compare_swap(uint64_t* p, uint64_t expected, uint64_t value) {
+  asm volatile("atom.acquire.sys.global.cas.b64 %0, [%1], %2, %0;"
+               : "+l"(value)
+               : "l"(p), "l"(expected)
+               : "memory");
+  return value;
 }
 
 // Two relaxed accesses in one instruction. Each half is atomic; the pair is not.

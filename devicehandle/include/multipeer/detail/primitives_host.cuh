@@ -53,6 +53,9 @@ inline void add_release(uint64_t* p, uint64_t value) {
 }
 
 inline void store_after_fence(uint32_t* p, uint32_t value) { store_release(p, value); }
+inline void add_after_fence(uint32_t* p, uint32_t value) {
+  __atomic_fetch_add(p, value, __ATOMIC_RELEASE);
+}
 inline uint32_t load_nearby(const uint32_t* p) { return load_relaxed(p); }
 inline void store_local(uint32_t* p, uint32_t value) { store_relaxed(p, value); }
 inline void unlock(uint32_t* p, uint32_t value) { store_release(p, value); }
@@ -74,6 +77,31 @@ inline uint64_t fetch_add_local(uint64_t* p, uint64_t value) {
 inline bool claim(uint32_t* p, uint32_t value) {
   uint32_t zero = 0;
   return __atomic_compare_exchange_n(p, &zero, value, false, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED);
+}
+
+inline int32_t claim_bit(uint32_t* p) {
+  for (uint32_t taken = load_relaxed(p); taken != ~0u;) {
+    const int32_t bit = __builtin_ctz(~taken);
+    taken = __atomic_fetch_or(p, 1u << bit, __ATOMIC_ACQUIRE);
+    if (!(taken >> bit & 1)) return bit;
+  }
+  return -1;
+}
+
+inline void release_bit(uint32_t* p, int32_t bit) {
+  __atomic_fetch_and(p, ~(1u << bit), __ATOMIC_RELEASE);
+}
+
+inline uint64_t fetch_add(uint64_t* p, uint64_t value) {
+  return __atomic_fetch_add(p, value, __ATOMIC_ACQ_REL);
+}
+inline uint64_t exchange(uint64_t* p, uint64_t value) {
+  return __atomic_exchange_n(p, value, __ATOMIC_ACQ_REL);
+}
+
+inline uint64_t compare_swap(uint64_t* p, uint64_t expected, uint64_t value) {
+  __atomic_compare_exchange_n(p, &expected, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+  return expected;
 }
 
 inline Vector load_halves(const Vector* p) {

@@ -62,15 +62,16 @@ struct Transfer {
   size_t remote_offset, bytes;
 };
 
-// A change to a signal, or nothing if it has no word.
+// A change to a word of the peer's, or nothing if it has no region.
 struct Notice {
-  const uint64_t* word;  // in the mirror
+  const Region* region;
+  size_t offset;
   uint64_t value;
   bool adds;
 };
 
 MULTIPEER_FN Request request_for(const Wire& wire, const Queue& q, const Notice& notice) {
-  const Address word = wire.there(q, wire.offset_of(notice.word));
+  const Address word{notice.region->remote + notice.offset, notice.region->keys[q.rail].remote};
   if (!notice.adds) return Request::write_word(word, notice.value, sizeof(notice.value));
   return Request::atomic(Opcode::fetch_add, word, wire.here(q, kDiscardOffset), notice.value);
 }
@@ -82,7 +83,8 @@ MULTIPEER_COLD bool post(Wire wire, Transfer t, Notice notice) {
   for (size_t at = 0;; at += kMaxRequestBytes) {
     const uint32_t bytes = static_cast<uint32_t>(least<size_t>(t.bytes - at, kMaxRequestBytes));
     const bool last = at + bytes == t.bytes;
-    const bool notifies = last && notice.word, awaits = last && bytes != 0 && t.blocks && !inlined;
+    const bool notifies = last && notice.region,
+               awaits = last && bytes != 0 && t.blocks && !inlined;
     if (bytes == 0 && !notifies) return true;
 
     Batch batch(wire.watch, q, (bytes != 0) + notifies);
