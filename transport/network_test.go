@@ -184,6 +184,22 @@ func TestWhatAClosedRankSentStillArrives(t *testing.T) {
 	})
 }
 
+func TestCloseDeliversPutsThatWereNotFlushed(t *testing.T) {
+	ranktest.Everywhere(t, apart(2, nil), func(r *ranktest.Rank) {
+		tr := r.Transport()
+		d := newTrader(r, tr, 4<<20)
+		if r.Rank == 0 {
+			d.run("put_unflushed", 1)
+			require.NoError(r, tr.Close())
+			r.Barrier()
+			return
+		}
+		require.Regexp(r, "^rank 0.*left", tr.Barrier(r.Ctx), "which keeps rank 0 from waiting for this one")
+		r.Barrier()
+		d.requireGot(0)
+	})
+}
+
 func TestRankThatClosesFirstStillServesItsPeers(t *testing.T) {
 	ranktest.Everywhere(t, apart(2, nil), func(r *ranktest.Rank) {
 		tr := r.Transport()
@@ -239,9 +255,9 @@ func firstContact(t *testing.T, crowd func(*trader)) {
 		tr := r.Transport()
 		d := newTrader(r, tr, 1<<20)
 		if r.Rank == 0 {
-			write(r, tr, uint64(d.status.Ptr()), devicehandle.Pending)
+			d.setStatus(devicehandle.Pending)
 			crowd(d)
-			write(r, tr, uint64(d.status.Ptr()), devicehandle.OK)
+			d.setStatus(devicehandle.OK)
 			require.Equal(r, devicehandle.OK, d.outcome(), tr.Err())
 		}
 		require.NoError(r, tr.Barrier(r.Ctx))

@@ -9,6 +9,7 @@ import (
 
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/devicehandle"
+	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/internal/ranktest"
 	"github.com/multipeer/multipeer/internal/testenv"
 	"github.com/multipeer/multipeer/transport"
@@ -69,14 +70,16 @@ func (d *trader) startOn(stream *device.Stream, blocks, threads int, kernel stri
 
 func (d *trader) start(kernel string, peer int) {
 	d.Helper()
-	write(d.Rank, d.tr, uint64(d.status.Ptr()), devicehandle.Pending)
+	d.setStatus(devicehandle.Pending)
 	d.startOn(d.stream, 1, tradeThreads, kernel, peer)
 }
 
 func (d *trader) outcome() devicehandle.Status {
 	require.NoError(d, d.tr.Device().Sync(d.Ctx))
-	return read[devicehandle.Status](d.Rank, d.tr, uint64(d.status.Ptr()), 1)[0]
+	return decode[devicehandle.Status](d.status.Bytes())
 }
+
+func (d *trader) setStatus(s devicehandle.Status) { copy(d.status.Bytes(), layout.Bytes(s)) }
 
 func (d *trader) run(kernel string, peer int) {
 	d.Helper()

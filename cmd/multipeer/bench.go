@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -76,6 +77,7 @@ func (a *app) benchCommand() *cobra.Command {
 	f.IntVar(&options.Threads, "threads", 0, "give each block `N` threads (default: by size)")
 	f.BoolVar(&options.NoScratch, "no-scratch", false, "lend no shared memory, which keeps copies off the bulk copy engine")
 	f.StringVar(&options.Call, "call", "", "what pingpong plays with: `sendrecv` (the default) or putsignal")
+	f.DurationVar(&options.Cold, "cold", 0, "also time pingpong after this `TIME` of silence, as 200ms, in which proxies fall asleep")
 	f.StringVar(&plotFile, "plot", "", "draw the results in `FILE`, as SVG")
 	cmd.PreRun = func(_ *cobra.Command, args []string) {
 		if args[0] == "pingpong" && !f.Changed("blocks") {
@@ -91,6 +93,9 @@ func printBench(p *ui.Printer, r *bench.Report) {
 	if r.HasMemcpy() {
 		header = append(header, "memcpy GB/s")
 	}
+	if r.HasCold() {
+		header = append(header, "cold us")
+	}
 	table := ui.NewTable(header...).AlignRight(0, 1, 2, 3, 4, 5, 6)
 	for _, row := range r.Rows {
 		wrong := ui.Plain.Text("0")
@@ -98,7 +103,7 @@ func printBench(p *ui.Printer, r *bench.Report) {
 			wrong = ui.Bad.Text(fmt.Sprint(row.Wrong))
 		}
 		cells := []any{bytesize.Size(row.Bytes), row.Blocks, row.Threads, wrong}
-		for _, number := range []float64{row.Microseconds, row.GBps, row.MemcpyGBps} {
+		for _, number := range []float64{row.Microseconds, row.GBps, cmp.Or(row.MemcpyGBps, row.ColdMicroseconds)} {
 			cells = append(cells, fmt.Sprintf("%.3f", number))
 		}
 		table.Row(cells[:len(header)]...)

@@ -91,7 +91,7 @@ func (s *session) prepare(ctx context.Context, largest bytesize.Size) (err error
 // row measures one size, for at least the given time.
 func (s *session) row(ctx context.Context, bytes int, least time.Duration) (Row, error) {
 	shape := s.shape(bytes)
-	call := func(count int) (time.Duration, error) { return s.launch(ctx, shape, bytes, count) }
+	call := func(count int) (time.Duration, error) { return s.launch(ctx, shape, bytes, count, 0) }
 	count, err := s.calibrate(ctx, call)
 	if err != nil {
 		return Row{}, err
@@ -108,6 +108,13 @@ func (s *session) row(ctx context.Context, bytes int, least time.Duration) (Row,
 		ns /= 2
 	}
 	row := Row{Bytes: bytes, Microseconds: ns / 1e3, GBps: float64(bytes) / ns, Blocks: shape.Blocks, Threads: shape.Threads}
+	if s.Cold > 0 {
+		cold := func(count int) (time.Duration, error) { return s.launch(ctx, shape, bytes, count, s.Cold) }
+		if ns, err = s.median(ctx, cold, 1, 0); err != nil {
+			return Row{}, err
+		}
+		row.ColdMicroseconds = ns / 2 / 1e3
+	}
 	if row.Wrong, err = s.verify(ctx, bytes); err != nil {
 		return Row{}, err
 	}
@@ -119,12 +126,12 @@ func (s *session) row(ctx context.Context, bytes int, least time.Duration) (Row,
 
 // launch runs this rank's side of `count` calls. It returns their time, or 0 if another rank's
 // clock is the one that sees them complete.
-func (s *session) launch(ctx context.Context, shape kernels.Shape, bytes, count int) (time.Duration, error) {
+func (s *session) launch(ctx context.Context, shape kernels.Shape, bytes, count int, quiet time.Duration) (time.Duration, error) {
 	rank := s.t.Rank()
 	if runs := rank == 0 || s.twoSided && rank == s.last; !runs {
 		return 0, nil
 	}
-	result, err := s.runner.Run(ctx, s.kernel, shape, s.runner.Dst, s.runner.Src, s.last-rank, bytes, count)
+	result, err := s.runner.Run(ctx, s.kernel, shape, s.runner.Dst, s.runner.Src, s.last-rank, bytes, count, quiet)
 	if timer := s.timer(); rank != timer {
 		return 0, err
 	}

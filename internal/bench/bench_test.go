@@ -62,6 +62,24 @@ func TestOneWrongByteIsNoticed(t *testing.T) {
 	}
 }
 
+func TestColdSamplesWaitButLeaveTheWaitOut(t *testing.T) {
+	o := Options{Name: "pingpong", MinSize: 8, MaxSize: 8, Blocks: 1, Cold: 20 * time.Millisecond}
+	across := job(2, o)
+	across.Paths = ranktest.Networked
+	ranktest.Everywhere(t, across, func(r *ranktest.Rank) {
+		tr, start := r.Transport(), time.Now()
+		report, err := Run(r.Ctx, tr, o)
+		require.NoError(r, err)
+		assert.True(r, report.OK && report.HasCold(), report.Error)
+		assert.Len(r, report.Figure().Panels[0].Series, 2)
+		// Over half of the samples take at least the median, on top of their silence.
+		cold := time.Duration(2e3 * report.Rows[0].ColdMicroseconds)
+		assert.Greater(r, time.Since(start), minSamples*o.Cold+minSamples/2*cold)
+	})
+	o.Name = "put"
+	require.ErrorContains(t, o.Validate(2), "only pingpong")
+}
+
 func TestCalibrationAndMedianIgnoreOutliers(t *testing.T) {
 	ranktest.Run(t, ranktest.Job{Ranks: 1}, func(r *ranktest.Rank) {
 		s, samples := &session{t: r.Transport()}, 0

@@ -17,6 +17,7 @@ import (
 const (
 	MaxSize    = 64 * bytesize.GiB
 	MaxThreads = 1024
+	MaxCold    = 5 * time.Second // a kernel cannot be aborted during it
 	// With more, the ping-pong kernels would have too few registers to keep their state.
 	maxRoundTripThreads = 512
 
@@ -34,6 +35,7 @@ type Options struct {
 	Threads          int                                  // of a block; 0 picks by size
 	NoScratch        bool                                 // lend no shared memory to the copies
 	For              time.Duration                        // spend at least this long on samples, over all sizes
+	Cold             time.Duration                        // of pingpong: also time single round trips, each after this much silence
 	Strict           bool                                 // refuse a pair that was demoted
 	Progress         func(label string, fraction float64) // may be nil
 
@@ -88,6 +90,10 @@ func (o Options) Validate(ranks int) error {
 		return err
 	case b.twoSided && ranks < 2:
 		return fmt.Errorf("%s needs two ranks", o.Name)
+	case o.Cold != 0 && !b.roundTrip():
+		return fmt.Errorf("%s has no cold time; only pingpong has", o.Name)
+	case o.Cold < 0 || o.Cold > MaxCold:
+		return fmt.Errorf("a silence of %v before each cold sample: use up to %v", o.Cold, MaxCold)
 	case o.MinSize < 1:
 		return errors.New("the smallest size must be at least 1 byte")
 	case o.MinSize > o.MaxSize:

@@ -33,6 +33,8 @@ type Row struct {
 	Blocks       int     `json:"blocks"`
 	Threads      int     `json:"threads"`
 	MemcpyGBps   float64 `json:"memcpy_gbps,omitempty"` // beside put: the device's own copy
+
+	ColdMicroseconds float64 `json:"cold_us,omitempty"` // of half a round trip after Options.Cold
 }
 
 func (r *Report) judge() {
@@ -65,7 +67,9 @@ func (r *Report) Figure() plot.Figure {
 		figure.Title += ": WRONG DATA"
 	}
 	times, rates, memcpy := plot.Series{Name: r.Name}, plot.Series{Name: r.Name}, plot.Series{Name: "memcpy"}
+	cold := plot.Series{Name: "cold"}
 	for _, row := range r.Rows {
+		cold.Values = append(cold.Values, row.ColdMicroseconds)
 		figure.Sizes = append(figure.Sizes, bytesize.Size(row.Bytes))
 		times.Values = append(times.Values, row.Microseconds)
 		rates.Values = append(rates.Values, row.GBps)
@@ -75,9 +79,16 @@ func (r *Report) Figure() plot.Figure {
 	if r.HasMemcpy() {
 		bandwidth.Series = append(bandwidth.Series, memcpy)
 	}
-	figure.Panels = []plot.Panel{{Title: "Median time, µs", Log: true, Series: []plot.Series{times}}, bandwidth}
+	latency := plot.Panel{Title: "Median time, µs", Log: true, Series: []plot.Series{times}}
+	if r.HasCold() {
+		latency.Series = append(latency.Series, cold)
+	}
+	figure.Panels = []plot.Panel{latency, bandwidth}
 	return figure
 }
+
+// HasCold reports whether the rows carry a time after silence.
+func (r *Report) HasCold() bool { return r.Rows[0].ColdMicroseconds > 0 }
 
 // HasMemcpy reports whether the rows carry the device's own copy rate.
 func (r *Report) HasMemcpy() bool { return r.Rows[0].MemcpyGBps > 0 }

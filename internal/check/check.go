@@ -149,7 +149,7 @@ func (c *checker) putBulk(ctx context.Context, to int, seed uint64) error {
 		c.filled(c.runner, to)
 	}
 	for range bulkSamples {
-		put, err := c.runner.Run(ctx, kernels.Put, c.bulkShape, c.runner.Dst, c.runner.Src, to, c.bulkBytes, 1)
+		put, err := c.runner.Run(ctx, kernels.Put, c.bulkShape, c.runner.Dst, c.runner.Src, to, c.bulkBytes, 1, 0)
 		if err != nil {
 			return err
 		}

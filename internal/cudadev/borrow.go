@@ -71,7 +71,7 @@ func (a *allocation) find(at cuda.Ptr) error {
 			What:  "the memory is from neither cuMemAlloc nor cuMemCreate, so it may be managed or from a stream-ordered pool",
 			Cause: err,
 		}
-		return nil
+		return nil //nolint:nilerr // the memory is still usable in this process
 	}
 	a.virtual = true
 	a.undo.add(func() error { return cu.MemRelease(a.physical) })

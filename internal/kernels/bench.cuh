@@ -12,10 +12,11 @@ MULTIPEER_FN Status meet(const Block& block, const Peer& peer) {
   return sent ? peer.consume(block, block.id()) : sent;
 }
 
+// A ping-pong starts after `quiet_ns` without traffic, in which proxies fall asleep.
 #define MULTIPEER_BENCH_KERNEL(name, threads)                                             \
   extern "C" __global__ void __launch_bounds__(threads)                                   \
       name(Handle h, Result* results, Window dst, Window src, int64_t rank, size_t bytes, \
-           int64_t count)
+           int64_t count, [[maybe_unused]] uint64_t quiet_ns)
 
 MULTIPEER_BENCH_KERNEL(mp_put, 1024) {
   const auto block = with_scratch(this_block());
@@ -53,7 +54,11 @@ MULTIPEER_BENCH_KERNEL(mp_sendrecv, 1024) {
 
 // Times `count` round trips. The other rank takes the first serve, and returns the last, untimed.
 template <class Hit, class Take>
-MULTIPEER_FN void rally(Result& result, bool serves, int64_t count, Hit hit, Take take) {
+MULTIPEER_FN void rally(Result& result, bool serves, int64_t count, uint64_t quiet_ns, Hit hit,
+                        Take take) {
+  for (const uint64_t start = now_ns(); serves && now_ns() - start < quiet_ns;) {
+  }
+  __syncthreads();
   if (!serves && !result.ok(take())) return;
   result.time(serves ? count : count - 1, [&] {
     const Status sent = hit();
@@ -69,7 +74,7 @@ MULTIPEER_BENCH_KERNEL(mp_pingpong_sendrecv, 512) {
   const Range part = block.share(bytes);
   if (!results[block.id()].ok(meet(block, peer))) return;
   rally(
-      results[block.id()], h.rank() < rank, count,
+      results[block.id()], h.rank() < rank, count, quiet_ns,
       [&] { return channel.send(block, src.data() + part.offset, part.bytes); },
       [&] { return channel.recv(block, dst.data() + part.offset, part.bytes); });
 }
@@ -82,7 +87,7 @@ MULTIPEER_BENCH_KERNEL(mp_pingpong_putsignal, 512) {
   const Signal signal = Signal::add(block.id());
   if (!results[block.id()].ok(meet(block, peer))) return;
   rally(
-      results[block.id()], h.rank() < rank, count,
+      results[block.id()], h.rank() < rank, count, quiet_ns,
       [&] {
         return channel.put_signal(block, dst, part.offset, src, part.offset, part.bytes, signal);
       },

@@ -44,7 +44,7 @@ func TestPatternAndStatuses(t *testing.T) {
 		assert.InEpsilon(r, unrelated, wrong(0), 0.001, "nothing has arrived")
 
 		shape := CopyShape(tr.Device().Info(), 2)
-		put, err := runner.Run(r.Ctx, Put, shape, runner.Dst, runner.Src, 0, bytes, 1)
+		put, err := runner.Run(r.Ctx, Put, shape, runner.Dst, runner.Src, 0, bytes, 1, 0)
 		require.NoError(r, err)
 		assert.Positive(r, put.Elapsed)
 		assert.Zero(r, wrong(0))
@@ -53,7 +53,7 @@ func TestPatternAndStatuses(t *testing.T) {
 		require.NoError(r, runner.Stream.Copy(runner.Dst.Ptr(), runner.Src.Ptr().Add(8), bytes))
 		assert.InEpsilon(r, unrelated, wrong(0), 0.001, "shifted by a word")
 
-		_, err = runner.Run(r.Ctx, Put, shape, runner.Dst, runner.Src, 0, 3*bytes, 1)
+		_, err = runner.Run(r.Ctx, Put, shape, runner.Dst, runner.Src, 0, 3*bytes, 1, 0)
 		require.EqualError(r, err, "block 0 of kernel mp_put: outside the window")
 	})
 }

@@ -37,7 +37,7 @@ func TestARankPaysOnlyForItsNeighbours(t *testing.T) {
 	run(t, ranks, func(r *ranktest.Rank) {
 		g := newRig(r, links.Options{Peers: []int{(r.Rank + 1) % ranks}})
 		require.NoError(r, g.exchange())
-		require.EqualValues(r, []int32{2, 3}, []int32{g.made.Load(), g.open.Load()}, "two links of one network")
+		require.Equal(r, []int32{2, 3}, []int32{g.made.Load(), g.open.Load()}, "two links of one network")
 		g.requireLink((r.Rank+1)%ranks, topology.IBGDA)
 		g.requireLink((r.Rank+ranks-1)%ranks, topology.IBGDA)
 		g.requireLink((r.Rank+2)%ranks, "")

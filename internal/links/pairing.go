@@ -68,7 +68,7 @@ func (p *pairing) run(ctx context.Context) error {
 			return fmt.Errorf("cannot reach rank %d: %s", p.peer, p.whyNone(reason))
 		}
 		l, err := p.attempt(ctx, subtransport.Route{Peer: p.peer, Pair: pair, Facts: &plan.Facts()[p.peer]})
-		if setback, ok := errors.AsType[*talk.Setback](err); ok {
+		if setback, ok := errors.AsType[*talk.RoundError](err); ok {
 			p.demote(pair.Transport, setback)
 			continue
 		} else if err != nil {
@@ -129,7 +129,7 @@ func (p *pairing) takeTurn(ctx context.Context) (release func(), err error) {
 	return func() { <-turn }, nil
 }
 
-// attempt connects the pair by one network. After a [*talk.Setback] it can try the next.
+// attempt connects the pair by one network. After a [*talk.RoundError] it can try the next.
 func (p *pairing) attempt(ctx context.Context, route subtransport.Route) (subtransport.Link, error) {
 	l, err := p.obtain(route)
 	if err != nil {
@@ -170,7 +170,7 @@ func (p *pairing) obtainSpare(kind topology.Transport) (subtransport.Link, error
 		out = own
 	}
 	err := p.talk.Settle(out)
-	if setback, ok := errors.AsType[*talk.Setback](err); ok {
+	if setback, ok := errors.AsType[*talk.RoundError](err); ok {
 		err = fmt.Errorf("cannot connect rank %d: rank %d: %w", p.peer, setback.Rank, errNoSpare)
 	} else if err == nil {
 		err = p.talk.Settle(own)

@@ -14,10 +14,10 @@ const (
 	// greedy is how long a proxy spins without offering its core to others: about a round trip.
 	greedy = 20 * time.Microsecond
 	// A nap is a fixed share of the silence so far, so it delays a request by no more than that share.
-	// A wake-up costs some microseconds, which the longest nap keeps well under 2% of a core.
+	// A wake-up costs up to 100 us in a virtual machine, which the longest nap keeps under 2% of a core.
 	napShare    = 16
 	shortestNap = 50 * time.Microsecond
-	longestNap  = 2 * time.Millisecond
+	longestNap  = 10 * time.Millisecond
 )
 
 // A Pacer is the idle policy of one proxy loop. A kernel cannot wake a thread, so a proxy must poll:

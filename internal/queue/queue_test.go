@@ -19,6 +19,7 @@ import (
 const depth = layout.MinQueueDepth
 
 func openHost(tb testing.TB) *device.Device {
+	tb.Helper()
 	dev, err := device.Open(device.Options{Kind: device.Host})
 	require.NoError(tb, err)
 	tb.Cleanup(func() { require.NoError(tb, dev.Close()) })
@@ -27,6 +28,7 @@ func openHost(tb testing.TB) *device.Device {
 
 // newRing returns the second of two rings, and what a kernel finds of it in a peer's state.
 func newRing(tb testing.TB) (*queue.Ring, *linktest.Poster) {
+	tb.Helper()
 	dev := openHost(tb)
 	rings, err := queue.NewRings(dev, 2, depth)
 	require.NoError(tb, err)
@@ -200,7 +202,7 @@ func TestDepthsThatNoQueueCanHave(t *testing.T) {
 
 func TestPacerSpinsOnlyAfterWork(t *testing.T) {
 	patient := queue.NewPacer(time.Hour)
-	assert.Equal(t, 2*time.Millisecond, patient.Idle(), "before any work")
+	assert.Equal(t, 10*time.Millisecond, patient.Idle(), "before any work")
 	patient.Worked()
 	for start := time.Now(); time.Since(start) < time.Millisecond; {
 		require.Zero(t, patient.Idle())
@@ -208,7 +210,7 @@ func TestPacerSpinsOnlyAfterWork(t *testing.T) {
 
 	hasty := queue.NewPacer(time.Millisecond)
 	hasty.Worked()
-	for nap := time.Duration(0); nap < 2*time.Millisecond; hasty.Pause() {
+	for nap := time.Duration(0); nap < 10*time.Millisecond; hasty.Pause() {
 		next := hasty.Idle()
 		require.GreaterOrEqual(t, next, nap, "naps only grow")
 		nap = next

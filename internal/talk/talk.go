@@ -30,13 +30,13 @@ type message struct {
 	Trouble string          `json:"trouble,omitempty"`
 }
 
-// A Setback is a round that failed on one end or both. They word it alike, and can go on talking.
-type Setback struct {
+// A RoundError reports a round that failed on one end or both. They word it alike, and can go on talking.
+type RoundError struct {
 	Rank   int // the lower, if both failed
 	Reason string
 }
 
-func (s *Setback) Error() string { return fmt.Sprintf("rank %d: %s", s.Rank, s.Reason) }
+func (e *RoundError) Error() string { return fmt.Sprintf("rank %d: %s", e.Rank, e.Reason) }
 
 var errGaveUp = errors.New("the other end has given up")
 
@@ -73,7 +73,7 @@ func (t *Talk) Swap(mine, theirs any) error {
 	return json.Unmarshal(answer.Value, theirs)
 }
 
-// Settle ends a round, and returns a [*Setback] if it failed on either end. Any other error is final.
+// Settle ends a round, and returns a [*RoundError] if it failed on either end. Any other error is final.
 func (t *Talk) Settle(local error) error {
 	mine := message{Last: true}
 	// An end that stopped only because the other had failed has no complaint of its own.
@@ -85,9 +85,9 @@ func (t *Talk) Settle(local error) error {
 	case err != nil:
 		return err
 	case mine.Trouble != "" && (theirs.Trouble == "" || t.rank <= t.peer):
-		return &Setback{t.rank, mine.Trouble}
+		return &RoundError{t.rank, mine.Trouble}
 	case theirs.Trouble != "":
-		return &Setback{t.peer, blame.Text(theirs.Trouble)}
+		return &RoundError{t.peer, blame.Text(theirs.Trouble)}
 	}
 	return nil
 }

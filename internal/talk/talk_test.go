@@ -105,6 +105,6 @@ func TestATalkEndsWithItsContextOrItsDoor(t *testing.T) {
 	door.Close()
 	err = second.Settle(nil)
 	require.ErrorContains(t, err, "lost touch with rank 1")
-	_, recoverable := errors.AsType[*Setback](err)
+	_, recoverable := errors.AsType[*RoundError](err)
 	assert.False(t, recoverable)
 }
