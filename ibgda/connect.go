@@ -60,9 +60,7 @@ func (l *link) Connect(ctx context.Context, route subtransport.Route, talk subtr
 	if len(failed) > 0 {
 		job.Log.Warn("some NICs failed their trial, and the pair does without them", "peer", route.Peer, "rails", rails, "cause", failed.Error())
 	}
-	if route.Peer != job.Rank {
-		l.net.public.connected(route.Peer, rails)
-	}
+	l.net.public.connected(route.Peer, rails)
 	return nil
 }
 

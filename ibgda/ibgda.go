@@ -46,7 +46,8 @@ func New(job *subtransport.Job, kind topology.Transport, o Options) (*Transport,
 // Type returns [topology.IBGDA] or [topology.Verbs].
 func (t *Transport) Type() topology.Transport { return t.kind }
 
-// Peers returns the connected ranks, in ascending order.
+// Peers returns the connected ranks, in ascending order. The rank itself is one if it has a queue to
+// its own memory.
 func (t *Transport) Peers() []int {
 	t.mu.Lock()
 	defer t.mu.Unlock()
