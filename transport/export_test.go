@@ -11,5 +11,8 @@ const ProtocolVersion = protocolVersion
 // DefaultStaging is the default of Config.StagingBytes in a job of that size.
 var DefaultStaging = defaultStaging
 
+// BreakLink does what a network does when it loses a peer.
+func (t *MultiPeerTransport) BreakLink(peer int, cause error) { t.job.Fail(peer, cause) }
+
 // SetCloseWait shortens Close without making the control plane impatient, as Config.Timeout would.
 func (t *MultiPeerTransport) SetCloseWait(d time.Duration) { t.closeWait = d }

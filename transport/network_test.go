@@ -2,6 +2,7 @@ package transport_test
 
 import (
 	"bytes"
+	"errors"
 	"log/slog"
 	"slices"
 	"testing"
@@ -246,6 +247,18 @@ func TestDeadNetworkPeerIsNamedToAWaitingKernel(t *testing.T) {
 		}
 		require.Contains(r, []devicehandle.Status{devicehandle.Aborted, devicehandle.Network}, d.outcome())
 		require.Regexp(r, "^rank 1.*lost", awaitFailure(r, tr))
+	})
+}
+
+func TestBrokenLinkNamesBothEndsOnAllRanks(t *testing.T) {
+	ranktest.NoLeaks(t)
+	ranktest.Run(t, apart(3, nil), func(r *ranktest.Rank) {
+		tr := r.Transport()
+		r.Barrier()
+		if r.Rank == 2 {
+			tr.BreakLink(1, errors.New("the cable is out"))
+		}
+		require.Regexp(r, "^rank 2.*its link to rank 1 failed: the cable is out", awaitFailure(r, tr))
 	})
 }
 
