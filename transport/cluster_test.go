@@ -12,6 +12,7 @@ import (
 	"github.com/multipeer/multipeer/internal/ranktest"
 	"github.com/multipeer/multipeer/internal/stub"
 	"github.com/multipeer/multipeer/internal/stubhost"
+	"github.com/multipeer/multipeer/socket"
 	"github.com/multipeer/multipeer/topology"
 	"github.com/multipeer/multipeer/transport"
 )
@@ -47,10 +48,11 @@ func (c *cluster) placeIn(process *stub.Process, host, localRank int) {
 		c.hosts[host] = stubhost.New(c.t, c.Hosts[host])
 	}
 	p := &placement{Process: process, host: c.hosts[host], localRank: localRank}
-	// Small inboxes keep the stub from filling gigabytes with zeros, and only demoted pairs need a proxy.
+	// Small buffers keep the stub from filling gigabytes with zeros, and only demoted pairs need a proxy.
 	p.config = transport.Config{
 		Channels: 1, StagingBytes: layout.MinStagingBytes, Logger: slog.New(slog.DiscardHandler),
 		Peers: []int{}, Topology: topology.Settings{Networks: []topology.Transport{topology.TCP}},
+		TCP: socket.Options{Flows: 1, ChunkBytes: 64 << 10},
 	}
 	c.ranks = append(c.ranks, p)
 }

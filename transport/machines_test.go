@@ -139,6 +139,9 @@ func TestDomainsOfUnequalSizeInOneJob(t *testing.T) {
 			}
 		}
 	}
+	for _, p := range c.ranks {
+		p.Hurry()
+	}
 	c.exchange(func(r *ranktest.Rank, tr *transport.MultiPeerTransport) {
 		require.Equal(r, sizes[domains[r.Rank]], tr.NVLSize())
 		for _, peer := range tr.NVLPeers() {

@@ -60,7 +60,8 @@ inline std::shared_ptr<Pages> make_pages(size_t size, const Gpu& gpu, int handle
 // Maps pages at a new address, for the current GPU.
 inline Ptr place(Region::Kind kind, std::shared_ptr<Pages> pages) {
   size_t size = pages->label.size;
-  void* at = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, pages->fd, 0);
+  int flags = MAP_SHARED | (kind == Region::kPinned ? MAP_POPULATE : 0);
+  void* at = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, pages->fd, 0);
   need(at != MAP_FAILED, kOutOfMemory);
   Ptr base = reinterpret_cast<Ptr>(at);
   return regions.add(std::make_shared<Region>(Region{kind, base, size, pages, {&current_gpu()}}),
@@ -103,7 +104,7 @@ inline void move_bytes(Ptr dst, Ptr src, size_t n) {
 }
 
 inline void copy(Ptr dst, Ptr src, size_t n, Handle stream) {
-  enqueue(stream, [=, to = usable(dst, n), from = usable(src, n), gpu = &current_gpu()] {
+  Work work = [=, to = usable(dst, n), from = usable(src, n), gpu = &current_gpu()] {
     auto has = [&](const char* what) {
       return fault(*gpu, *to) == what || fault(*gpu, *from) == what;
     };
@@ -120,7 +121,8 @@ inline void copy(Ptr dst, Ptr src, size_t n, Handle stream) {
       for (size_t i = n / 2 % 64; i < n; i += 64) static_cast<char*>(pointer(dst))[i] ^= 0x10;
     }
     return 0;
-  });
+  };
+  enqueue(stream, work, process.hurry && process.faults.empty());
 }
 
 inline Ptr pinned(const void* host) {

@@ -34,10 +34,15 @@ inline auto& graphs = *new Objects<Graph>("graph");
 inline auto& executables = *new Objects<Graph>("executable graph");
 inline std::map<const Gpu*, int>& busy_streams = *new std::map<const Gpu*, int>;
 
-inline void enqueue(Handle handle, Work work) {
+// With `at_once`, an idle stream does the work within the call.
+inline void enqueue(Handle handle, Work work, bool at_once = false) {
   auto stream = streams.own(handle);
   if (stream->capture) return stream->capture->push_back(work);
   need(!stream->failure, Result(stream->failure));
+  if (at_once && stream->queue.empty()) {
+    stream->failure = work();
+    return;
+  }
   stream->queue.push_back(work);
   if (stream->queue.size() > 1) return;
   busy_streams[&current_gpu()]++;
