@@ -86,6 +86,7 @@ func (t *MultiPeerTransport) release() error {
 	if t.tables != nil {
 		errs = append(errs, t.tables.Free())
 	}
+	errs = append(errs, t.teams.close())
 	if t.job.Device != t.config.Device {
 		errs = append(errs, t.job.Device.Close())
 	}

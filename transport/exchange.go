@@ -2,9 +2,12 @@ package transport
 
 import (
 	"context"
+	"errors"
 	"slices"
+	"sync"
 
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/internal/links"
 	"github.com/multipeer/multipeer/internal/subtransport"
 	"github.com/multipeer/multipeer/nvl"
@@ -51,17 +54,43 @@ func (t *MultiPeerTransport) connect(ctx context.Context) (*view, error) {
 	if v.demotions, err = t.mapper.Connect(ctx, v.plan); err != nil {
 		return nil, err
 	}
-	v.plan, v.nvlRanks = v.plan.Demote(v.demotions...), v.nvl.Ranks()
+	common, err := t.commonPlan(ctx, v)
+	if err != nil {
+		return nil, err
+	}
+	v.plan, v.nvlRanks, v.domains = v.plan.Demote(v.demotions...), v.nvl.Ranks(), sync.OnceValue(common.Domains)
 
 	t.links = t.newLinks(v)
 	if localErr == nil && t.config.Peers == nil {
 		localErr = v.plan.Check(t.job.Rank) // before any memory is spent on the others
 	}
 	if localErr == nil {
-		localErr = t.writeTables(v)
+		localErr = errors.Join(t.writeTables(v), t.teams.open(t.job.Device, t.Size()))
 	}
 	v.links = t.links
 	return v, t.links.Exchange(ctx, links.Tables{Peers: device.Ptr(v.handle.Peers), Queued: device.Ptr(v.handle.QueuedPeers)}, localErr)
+}
+
+// commonPlan is collective. It returns the plan without the mappings that have failed for any pair of
+// the job, which is the same on all ranks.
+func (t *MultiPeerTransport) commonPlan(ctx context.Context, v *view) (*topology.Plan, error) {
+	var mine []int
+	for _, d := range v.demotions {
+		if d.B > t.job.Rank {
+			mine = append(mine, d.B)
+		}
+	}
+	all, err := control.Gather(ctx, t.job.Plane, "settle mappings", mine, nil)
+	if err != nil {
+		return nil, err
+	}
+	var demotions []topology.Demotion
+	for rank, peers := range all {
+		for _, peer := range peers {
+			demotions = append(demotions, topology.Demotion{A: rank, B: peer, Cause: "see the warning of either rank"})
+		}
+	}
+	return v.plan.Demote(demotions...), nil
 }
 
 // announce logs the outcome, with one warning for each cause of demotion.

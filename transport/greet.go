@@ -11,7 +11,7 @@ import (
 )
 
 // protocolVersion names the steps of set-up and what travels in them.
-const protocolVersion = 2
+const protocolVersion = 3
 
 // A greeting is the first thing that a rank says. Its fields keep their names in every version, so
 // that ranks of different versions can tell each other so.

@@ -12,13 +12,7 @@ import (
 
 // DeviceHandle returns the argument with which a kernel on this rank's device reaches all peers. It
 // is the same on every call, and valid until Close.
-func (t *MultiPeerTransport) DeviceHandle() (devicehandle.Handle, error) {
-	v, err := t.ready()
-	if err != nil {
-		return devicehandle.Handle{}, err
-	}
-	return devicehandle.Handle(layout.Bytes(v.handle)), nil
-}
+func (t *MultiPeerTransport) DeviceHandle() (devicehandle.Handle, error) { return t.world.DeviceHandle() }
 
 // ready returns the view of a transport that is connected and has not failed.
 func (t *MultiPeerTransport) ready() (*view, error) {

@@ -18,6 +18,7 @@ import (
 type view struct {
 	plan     *topology.Plan
 	nvlRanks []int
+	domains  func() []int // by rank
 
 	exchanged bool // the fields below are set
 	self      *self.Transport

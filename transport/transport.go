@@ -30,6 +30,8 @@ type MultiPeerTransport struct {
 	job    subtransport.Job
 	health *health
 	view   atomic.Pointer[view]
+	world  *Team
+	teams  teamTables
 
 	// turn is held during a collective call, and by Close. It guards the fields below it.
 	turn       chan struct{}
@@ -72,6 +74,7 @@ func New(ctx context.Context, boot bootstrap.Bootstrap, config Config) (*MultiPe
 		released:  make(chan struct{}),
 	}
 	t.job.Spin, t.job.Fail, t.job.System = config.ProxySpin, t.health.linkFailed, probe.From(ctx)
+	t.world = newWorld(t)
 	if err := t.discover(ctx, boot, configErr); err != nil {
 		return nil, errors.Join(err, t.Close())
 	}
@@ -99,7 +102,7 @@ func (t *MultiPeerTransport) discover(ctx context.Context, boot bootstrap.Bootst
 		return err
 	}
 	t.job.Facts = &facts[t.job.Rank]
-	t.view.Store(&view{plan: plan, nvlRanks: plan.NVLRanks(t.job.Rank)})
+	t.view.Store(&view{plan: plan, nvlRanks: plan.NVLRanks(t.job.Rank), domains: sync.OnceValue(plan.Domains)})
 	return nil
 }
 

@@ -1,0 +1,203 @@
+package transport
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+
+	"github.com/multipeer/multipeer/devicehandle"
+	"github.com/multipeer/multipeer/internal/control"
+	"github.com/multipeer/multipeer/internal/freelist"
+	"github.com/multipeer/multipeer/internal/layout"
+)
+
+var errTeamFreed = errors.New("the team has been freed")
+
+// A Team numbers some of a job's ranks from 0. It is only a table: it shares its transport's windows,
+// channels, signals and barriers, and is usable the moment it is made. Making or freeing one waits
+// for no kernel.
+//
+// Calls that make a team return nil, and no error, on a rank that is not among its members.
+type Team struct {
+	transport *MultiPeerTransport
+	members   []int // world ranks
+	rank      int
+
+	// The world has no table, and its handle is the transport's.
+	table  freelist.Range
+	handle layout.Handle
+	freed  atomic.Bool
+}
+
+// World returns the team of all ranks, in the job's own numbers.
+func (t *MultiPeerTransport) World() *Team { return t.world }
+
+func newWorld(t *MultiPeerTransport) *Team {
+	return &Team{transport: t, members: progression(0, 1, t.Size()), rank: t.job.Rank}
+}
+
+func progression(start, stride, size int) []int {
+	numbers := make([]int, size)
+	for i := range numbers {
+		numbers[i] = start + i*stride
+	}
+	return numbers
+}
+
+// Transport returns the transport that the team belongs to.
+func (tm *Team) Transport() *MultiPeerTransport { return tm.transport }
+
+// Rank returns this rank's number in the team.
+func (tm *Team) Rank() int { return tm.rank }
+
+// Size returns the number of members.
+func (tm *Team) Size() int { return len(tm.members) }
+
+// ToWorld returns a member's rank in the job, or -1 if the team has no such member.
+func (tm *Team) ToWorld(rank int) int {
+	if rank < 0 || rank >= tm.Size() {
+		return -1
+	}
+	return tm.members[rank]
+}
+
+// FromWorld returns the team's number for a rank of the job, or -1 if that is no member.
+func (tm *Team) FromWorld(rank int) int { return slices.Index(tm.members, rank) }
+
+// Domains returns the team's members grouped by NVL domain, in the team's numbers: within a group every
+// pair is mapped. Groups and their members are in ascending order, and all members get the same answer.
+// It is the plan before Exchange and the outcome after.
+func (tm *Team) Domains() [][]int {
+	var groups [][]int
+	domains, groupOf := tm.transport.view.Load().domains(), map[int]int{}
+	for rank, world := range tm.members {
+		group, known := groupOf[domains[world]]
+		if !known {
+			group, groups = len(groups), append(groups, nil)
+			groupOf[domains[world]] = group
+		}
+		groups[group] = append(groups[group], rank)
+	}
+	return groups
+}
+
+// DeviceHandle returns the argument with which a kernel reaches the members by the team's numbers. It is
+// the same on every call, and valid until Free or Close.
+func (tm *Team) DeviceHandle() (devicehandle.Handle, error) {
+	v, err := tm.ready()
+	if err != nil {
+		return devicehandle.Handle{}, err
+	}
+	if tm == tm.transport.world {
+		return devicehandle.Handle(layout.Bytes(v.handle)), nil
+	}
+	return devicehandle.Handle(layout.Bytes(tm.handle)), nil
+}
+
+func (tm *Team) ready() (*view, error) {
+	if tm.freed.Load() {
+		return nil, errTeamFreed
+	}
+	return tm.transport.ready()
+}
+
+// Domain makes the team of the members in this rank's NVL domain: see [Team.Domains]. It is not collective.
+func (tm *Team) Domain() (*Team, error) {
+	groups := tm.Domains()
+	return tm.Subset(groups[slices.IndexFunc(groups, func(group []int) bool { return slices.Contains(group, tm.rank) })])
+}
+
+// Strided makes the team of size members, from start on in steps of stride, which may be negative. It is
+// not collective.
+func (tm *Team) Strided(start, stride, size int) (*Team, error) {
+	n := tm.Size()
+	if size < 1 || size > n || size > 1 && (stride <= -n || stride >= n) {
+		return nil, fmt.Errorf("%d ranks with a stride of %d do not fit a team of %d", size, stride, n)
+	}
+	return tm.Subset(progression(start, stride, size))
+}
+
+// Subset makes the team of the given members, numbered in that order. It is not collective.
+func (tm *Team) Subset(ranks []int) (*Team, error) {
+	v, err := tm.ready()
+	if err != nil {
+		return nil, err
+	}
+	sub := &Team{transport: tm.transport, members: make([]int, len(ranks)), rank: slices.Index(ranks, tm.rank)}
+	listed := make([]bool, tm.Size())
+	for i, rank := range ranks {
+		if sub.members[i] = tm.ToWorld(rank); sub.members[i] < 0 {
+			return nil, fmt.Errorf("a new team cannot have rank %d: its parent has ranks 0 to %d", rank, tm.Size()-1)
+		}
+		if listed[rank] {
+			return nil, fmt.Errorf("a new team cannot have rank %d twice", rank)
+		}
+		listed[rank] = true
+	}
+	if sub.rank < 0 {
+		return nil, nil
+	}
+	if err := sub.writeTable(v); err != nil {
+		return nil, fmt.Errorf("rank %d: cannot make a team: %w", tm.transport.job.Rank, err)
+	}
+	return sub, nil
+}
+
+// A splitWish is what a rank gives to Split.
+type splitWish struct {
+	Parent [16]byte `json:"parent"` // a digest of the members
+	Colour int      `json:"colour"`
+	Key    int      `json:"key"`
+}
+
+// Split makes a team of the members that give the same colour, ordered by key and then by rank. A
+// negative colour joins none.
+//
+// It is collective over the whole job. Ranks may split different teams in one call, and a rank with
+// nothing to split calls it on the world with a negative colour.
+func (tm *Team) Split(ctx context.Context, colour, key int) (sub *Team, err error) {
+	t := tm.transport
+	err = t.collective(ctx, t.config.WaitTimeout, func(ctx context.Context) error {
+		if _, err := t.ready(); err != nil {
+			return err
+		}
+		digest := sha256.Sum256(layout.Bytes(tm.members...))
+		_, err := tm.ready()
+		wishes, err := control.Gather(ctx, t.job.Plane, "Split", splitWish{[16]byte(digest[:]), colour, key}, err)
+		if err != nil {
+			return err
+		}
+		if colour >= 0 {
+			sub, err = tm.Subset(tm.alike(wishes))
+		}
+		return t.job.Plane.Agree(ctx, "make a team", err)
+	})
+	if err != nil {
+		sub.Free()
+		return nil, err
+	}
+	return sub, nil
+}
+
+// alike returns the members that wish for the same team as this rank, in that team's order.
+func (tm *Team) alike(wishes []splitWish) []int {
+	wish := func(rank int) *splitWish { return &wishes[tm.members[rank]] }
+	ranks := slices.DeleteFunc(progression(0, 1, tm.Size()), func(rank int) bool {
+		return wish(rank).Parent != wish(tm.rank).Parent || wish(rank).Colour != wish(tm.rank).Colour
+	})
+	slices.SortStableFunc(ranks, func(a, b int) int { return cmp.Compare(wish(a).Key, wish(b).Key) })
+	return ranks
+}
+
+// Free gives the team's table back. It is not collective. Kernels that were launched through the device
+// may go on using the team, but no later launch or replay may. It does nothing to nil, to the world or to
+// a team that is freed, and Close frees all that are left.
+func (tm *Team) Free() {
+	if tm != nil && tm != tm.transport.world && !tm.freed.Swap(true) {
+		tm.transport.teams.retire(tm.table)
+	}
+}
