@@ -28,6 +28,19 @@ type handle struct {
 	Tickets []fdpass.Ticket `json:"tickets,omitempty"` // stand in for the files of its pieces
 }
 
+// fetchFiles trades the tickets for their files, which the caller closes even after an error.
+func (h *handle) fetchFiles(ctx context.Context) error {
+	pieces := h.Memory.Pieces()
+	for i, ticket := range h.Tickets[:min(len(h.Tickets), len(pieces))] {
+		fd, err := fdpass.Fetch(ctx, ticket)
+		if err != nil {
+			return err
+		}
+		pieces[i].File = os.NewFile(uintptr(fd), "peer memory")
+	}
+	return nil
+}
+
 // newRegion allocates zeroed memory that can be exported in all the given ways.
 func (c *connector) newRegion(size int, ways []Sharing) (*region, error) {
 	var methods []share.Method
@@ -52,7 +65,10 @@ func (c *connector) regionOf(memory *share.Memory) *region {
 func (r *region) Ptr() device.Ptr { return r.memory.Ptr() }
 
 // export returns a handle that holds until Withdraw.
-func (r *region) export(way Sharing) (handle, error) {
+func (r *region) export(way Sharing) (handle, error) { return r.exportWith(r.memory.Export, way) }
+
+// exportWith does the same for anything that can be exported.
+func (r *region) exportWith(export func(share.Method) (share.Handle, error), way Sharing) (handle, error) {
 	if way == FD && r.owner.server == nil {
 		server, err := fdpass.Listen()
 		if err != nil {
@@ -60,7 +76,7 @@ func (r *region) export(way Sharing) (handle, error) {
 		}
 		r.owner.server = server
 	}
-	exported, err := r.memory.Export(share.Method(way))
+	exported, err := export(share.Method(way))
 	if err != nil {
 		return handle{}, err
 	}
@@ -89,13 +105,8 @@ func (r *region) mapPeer(ctx context.Context, peer int, h handle, size int) erro
 		return fmt.Errorf("its handle is for %d bytes, not %d", reach, size)
 	}
 	defer h.Memory.CloseFiles()
-	pieces := h.Memory.Pieces()
-	for i, ticket := range h.Tickets[:min(len(h.Tickets), len(pieces))] {
-		fd, err := fdpass.Fetch(ctx, ticket)
-		if err != nil {
-			return err
-		}
-		pieces[i].File = os.NewFile(uintptr(fd), "peer memory")
+	if err := h.fetchFiles(ctx); err != nil {
+		return err
 	}
 	memory, err := share.Import(r.owner.Device, h.Memory)
 	if err != nil {

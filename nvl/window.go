@@ -22,14 +22,19 @@ type window struct {
 	borrowed bool
 }
 
-func (c *connector) Alloc(size int) (subtransport.Memory, error) {
+// waysInUse returns the ways of the connected peers.
+func (c *connector) waysInUse() []Sharing {
 	var ways []Sharing
 	for _, path := range c.result.paths {
 		if !slices.Contains(ways, path.way) {
 			ways = append(ways, path.way)
 		}
 	}
-	r, err := c.newRegion(size, ways)
+	return ways
+}
+
+func (c *connector) Alloc(size int) (subtransport.Memory, error) {
+	r, err := c.newRegion(size, c.waysInUse())
 	if err != nil {
 		return nil, err
 	}

@@ -22,6 +22,7 @@ func TestABI(t *testing.T) {
 		abitest.Struct[Location]("CUmemLocation", "Type", "type", "Ordinal", "id"),
 		abitest.Struct[AllocationProp]("CUmemAllocationProp", "Type", "type", "HandleTypes", "requestedHandleTypes",
 			"Location", "location", "RDMACapable", "allocFlags.gpuDirectRDMACapable"),
+		abitest.Struct[MulticastProp]("CUmulticastObjectProp", "Devices", "numDevices", "Size", "size", "HandleTypes", "handleTypes"),
 		abitest.Struct[AccessDesc]("CUmemAccessDesc", "Location", "location", "Flags", "flags"),
 		abitest.Struct[ExecAffinity]("CUexecAffinityParam", "Type", "type", "SMs", "param.smCount.val"),
 		abitest.Struct[IPCHandle]("CUipcMemHandle", "Bytes", "reserved"),
@@ -36,6 +37,7 @@ func TestABI(t *testing.T) {
 		"CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED": AttrFDHandles,
 		"CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED":     AttrRDMAWithVMM,
 		"CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED":                AttrFabricHandles,
+		"CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED":                         AttrMulticast,
 		"CU_DEVICE_ATTRIBUTE_MPS_ENABLED":                                 AttrMPSEnabled,
 
 		"CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK":         FuncMaxThreads,
@@ -59,6 +61,7 @@ func TestABI(t *testing.T) {
 		"CU_MEM_LOCATION_TYPE_DEVICE":                     LocationDevice,
 		"CU_MEM_ACCESS_FLAGS_PROT_READWRITE":              AccessReadWrite,
 		"CU_MEM_ALLOC_GRANULARITY_MINIMUM":                GranularityMinimum,
+		"CU_MULTICAST_GRANULARITY_MINIMUM":                GranularityMinimum,
 
 		"CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING": AttrWritesOrdering,
 		"CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED":               AttrDMABuf,
@@ -82,12 +85,14 @@ func TestABI(t *testing.T) {
 		"CUDA_ERROR_NO_BINARY_FOR_GPU":           ErrNoBinaryForGPU,
 		"CUDA_ERROR_UNSUPPORTED_PTX_VERSION":     ErrPTXVersion,
 		"CUDA_ERROR_INVALID_HANDLE":              ErrInvalidHandle,
+		"CUDA_ERROR_ILLEGAL_STATE":               ErrIllegalState,
 		"CUDA_ERROR_NOT_FOUND":                   ErrNotFound,
 		"CUDA_ERROR_NOT_READY":                   ErrNotReady,
 		"CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED": ErrPeerAlreadyEnabled,
 		"CUDA_ERROR_TOO_MANY_PEERS":              ErrTooManyPeers,
 		"CUDA_ERROR_NOT_PERMITTED":               ErrNotPermitted,
 		"CUDA_ERROR_NOT_SUPPORTED":               ErrNotSupported,
+		"CUDA_ERROR_SYSTEM_NOT_READY":            ErrSystemNotReady,
 	} {
 		claims = append(claims, abitest.Const(name, value))
 	}
@@ -98,7 +103,11 @@ func TestABI(t *testing.T) {
 func TestEverySymbolIsExported(t *testing.T) {
 	d, err := Open(filepath.Join(testenv.CUDAInclude(t, "cuda.h"), "..", "lib", "stubs", "libcuda.so"))
 	require.NoError(t, err)
-	require.NotNil(t, d.FuncGetParamInfo)
+	for _, optional := range []any{
+		d.FuncGetParamInfo, d.MulticastGetGranularity, d.MulticastCreate, d.MulticastAddDevice, d.MulticastBindMem, d.MulticastUnbind,
+	} {
+		require.NotNil(t, optional)
+	}
 	require.ErrorIs(t, d.Init(0), ErrStubLibrary)
 }
 

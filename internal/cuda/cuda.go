@@ -110,6 +110,13 @@ type Driver struct {
 
 	LaunchKernel func(f Function, gridX, gridY, gridZ, blockX, blockY, blockZ, shared uint32, s Stream, params, extra *unsafe.Pointer) error `c:"cuLaunchKernel"`
 
+	// From 12.1.
+	MulticastGetGranularity func(bytes *uint64, p *MulticastProp, option int32) error                        `c:"cuMulticastGetGranularity,optional"`
+	MulticastCreate         func(object *Allocation, p *MulticastProp) error                                 `c:"cuMulticastCreate,optional"`
+	MulticastAddDevice      func(object Allocation, d Device) error                                          `c:"cuMulticastAddDevice,optional"`
+	MulticastBindMem        func(object Allocation, at uint64, a Allocation, from, size, flags uint64) error `c:"cuMulticastBindMem,optional"`
+	MulticastUnbind         func(object Allocation, d Device, at, size uint64) error                         `c:"cuMulticastUnbind,optional"`
+
 	// From 12.4.
 	FuncGetParamInfo func(f Function, index uint64, offset, size *uint64) error `c:"cuFuncGetParamInfo,optional"`
 

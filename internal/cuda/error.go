@@ -19,12 +19,14 @@ const (
 	ErrNoBinaryForGPU     Result = 209
 	ErrPTXVersion         Result = 222
 	ErrInvalidHandle      Result = 400
+	ErrIllegalState       Result = 401
 	ErrNotFound           Result = 500
 	ErrNotReady           Result = 600
 	ErrPeerAlreadyEnabled Result = 704
 	ErrTooManyPeers       Result = 711
 	ErrNotPermitted       Result = 800
 	ErrNotSupported       Result = 801
+	ErrSystemNotReady     Result = 802
 )
 
 func (r Result) Error() string { return fmt.Sprint("CUDA error ", int32(r)) }

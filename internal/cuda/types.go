@@ -30,6 +30,7 @@ const (
 	AttrWritesOrdering      = 118
 	AttrDMABuf              = 124
 	AttrFabricHandles       = 128
+	AttrMulticast           = 132
 	AttrMPSEnabled          = 133
 )
 
@@ -74,7 +75,7 @@ const (
 	AllocationPinned   = 1
 	LocationDevice     = 1
 	AccessReadWrite    = 3
-	GranularityMinimum = 0
+	GranularityMinimum = 0 // of an allocation, and of a multicast object
 )
 
 // Values for the calls that concern a NIC.
@@ -104,6 +105,15 @@ type AllocationProp struct {
 	_           uint8
 	RDMACapable uint8
 	_           [6]uint8
+}
+
+// A MulticastProp is a CUmulticastObjectProp.
+type MulticastProp struct {
+	_           structs.HostLayout
+	Devices     uint32
+	Size        uint64
+	HandleTypes uint64
+	_           uint64
 }
 
 // An AccessDesc is a CUmemAccessDesc.

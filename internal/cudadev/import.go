@@ -15,8 +15,8 @@ func (d *primary) Import(h driver.Handle) (driver.Memory, error) {
 		return d.importDirect(h)
 	}
 	for _, piece := range h.Pieces() {
-		if h.Method != driver.FD && len(piece.Data) != len(cuda.FabricHandle{}) {
-			return nil, fmt.Errorf("the handle has %d bytes, not %d", len(piece.Data), len(cuda.FabricHandle{}))
+		if err := checkData(h.Method, piece); err != nil {
+			return nil, err
 		}
 	}
 	m := &memory{dev: d}
@@ -35,6 +35,14 @@ func (d *primary) Import(h driver.Handle) (driver.Memory, error) {
 		}
 		return m.mapSegments(segments...)
 	})
+}
+
+// checkData refuses a fabric or IPC handle of the wrong length.
+func checkData(method driver.Method, h *driver.Handle) error {
+	if method != driver.FD && len(h.Data) != len(cuda.FabricHandle{}) {
+		return fmt.Errorf("the handle has %d bytes, not %d", len(h.Data), len(cuda.FabricHandle{}))
+	}
+	return nil
 }
 
 func (d *primary) importPhysical(method driver.Method, h *driver.Handle) (physical cuda.Allocation, err error) {

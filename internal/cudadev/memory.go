@@ -10,9 +10,10 @@ import (
 // memory is a range of addresses, with the steps that give it back. The methods that fill it in need
 // the context to be current.
 type memory struct {
-	dev  *primary
-	ptr  cuda.Ptr
-	undo undo
+	dev   *primary
+	ptr   cuda.Ptr
+	align uint64 // of the addresses that mapSegments reserves, or 0 for the default
+	undo  undo
 }
 
 func (m *memory) Ptr() uint64  { return m.ptr }
@@ -59,7 +60,7 @@ func (m *memory) mapSegments(segments ...segment) error {
 	for _, s := range segments {
 		size += uint64(s.size)
 	}
-	if err := cu.MemAddressReserve(&m.ptr, size, 0, 0, 0); err != nil {
+	if err := cu.MemAddressReserve(&m.ptr, size, m.align, 0, 0); err != nil {
 		return err
 	}
 	m.undo.add(func() error { return cu.MemAddressFree(m.ptr, size) })

@@ -67,6 +67,7 @@ type Peer struct{ Visible, Access, Atomics bool }
 type Device interface {
 	io.Closer
 	Sharer
+	Multicaster
 	NICPartner
 
 	Info() Info

@@ -71,6 +71,10 @@ type Mapper interface {
 	// Borrow does the same with the caller's own buffer, which Free leaves alone. Its Offer fails if a
 	// peer cannot map it.
 	Borrow(ptr device.Ptr, size int) (Memory, error)
+	// AllocMulticast is a collective Alloc, whose parts are also bound to one multicast object of all
+	// ranks until Free. It returns the object's address too. After an error nothing is left, and after a
+	// [*control.StepError], which all ranks get, they are still in step.
+	AllocMulticast(ctx context.Context, size int) (Memory, device.Ptr, error)
 
 	// Loans tells of mappings that do not keep their memory alive, so that its owner may call Free only
 	// after its peers have called Unmap: whether the job has any, on which all ranks agree, and whether

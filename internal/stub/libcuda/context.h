@@ -30,6 +30,13 @@ inline bool one_fabric(const Identity& a, const Identity& b) {
   return strcmp(a.fabric, "-") && !strcmp(a.fabric, b.fabric);
 }
 
+// The stub takes any NVLink of an sm_90 GPU to end at a switch.
+inline bool has_multicast(const Gpu& gpu) {
+  bool nvlink = one_fabric(gpu.id, gpu.id);
+  for (auto& [ends, atomics] : process.links) nvlink |= ends.first == gpu.id.index && atomics;
+  return gpu.major >= 9 && nvlink;
+}
+
 // Opens the way from a GPU to memory on `owner`.
 inline void reach(Gpu& gpu, const Identity& owner) {
   if (same(gpu.id, owner)) return;
@@ -130,7 +137,8 @@ API cuDeviceGetAttribute(int* value, int attribute, int device) {
         {118, process.reorders ? 0 : 100},  // the scope in which a NIC's writes are ordered
         {124, true},                        // dma-buf
         {128, gpu.major >= 9},              // fabric handles, with or without IMEX
-        {133, process.sm_share > 0},        // MPS
+        {132, has_multicast(gpu)},
+        {133, process.sm_share > 0},  // MPS
     };
     rule(values.count(attribute), "the stub does not know this attribute");
     *value = values[attribute];

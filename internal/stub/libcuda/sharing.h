@@ -37,6 +37,11 @@ struct Reservation {
 inline auto& allocations = *new Objects<Pages>("allocation handle");
 inline auto& reservations = *new Objects<Reservation>("address range");
 
+// A multicast object is an allocation with this among its handle kinds. See multicast.h.
+constexpr int kMulticast = 1 << 16;
+inline void check_multicast_range(const Pages& object, Ptr address);
+inline void open_multicast_range(Region& range, const Gpu& gpu);
+
 inline Gpu& by_location(Location location) {
   rule(location.type == 1, "the location must be a device");
   return by_ordinal(location.id);
@@ -101,16 +106,17 @@ API cuMemRelease(Handle allocation) {
   return call(__func__, kReleases, [&] { allocations.remove(allocation); });
 }
 
-API cuMemAddressReserve(Ptr* address, size_t size, size_t, Ptr, uint64_t flags) {
+API cuMemAddressReserve(Ptr* address, size_t size, size_t alignment, Ptr, uint64_t flags) {
   return call(__func__, kInContext, [&] {
     need(size % kPage == 0, kInvalidValue);
     rule(flags == 0, "flags must be 0");
-    void* at = mmap(nullptr, size + kGranularity, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    rule(!(alignment & (alignment - 1)), "the alignment must be a power of two");
+    alignment = std::max(alignment, kGranularity);
+    void* at = mmap(nullptr, size + alignment, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     need(at != MAP_FAILED, kOutOfMemory);
-    Ptr start = reinterpret_cast<Ptr>(at),
-        base = (start + kGranularity) / kGranularity * kGranularity;
+    Ptr start = reinterpret_cast<Ptr>(at), base = (start + alignment) / alignment * alignment;
     munmap(at, base - start);
-    munmap(pointer(base + size), start + kGranularity - base);
+    munmap(pointer(base + size), start + alignment - base);
     *address = reservations.add(std::make_shared<Reservation>(Reservation{base, size}), base);
   });
 }
@@ -138,6 +144,7 @@ API cuMemMap(Ptr address, size_t size, size_t offset, Handle allocation, uint64_
     rule(offset == 0 && flags == 0, "offset and flags must be 0");
     granular(address | size);
     need(size == pages->label.size, kNotSupported);
+    if (pages->label.handle_kinds & kMulticast) check_multicast_range(*pages, address);
     void* at = mmap(pointer(address), size, PROT_NONE, MAP_SHARED | MAP_FIXED, pages->fd, 0);
     need(at != MAP_FAILED, kOutOfMemory);
     regions.add(std::make_shared<Region>(Region{Region::kMapped, address, size, pages, {}}),
@@ -157,6 +164,10 @@ API cuMemSetAccess(Ptr address, size_t size, const Access* list, size_t count) {
     for (const Access* a = list; a < list + count; a++) {
       rule(a->flags == 3, "the stub has only read-write access");
       Gpu& gpu = by_location(a->location);
+      if (region->pages->label.handle_kinds & kMulticast) {
+        open_multicast_range(*region, gpu);
+        continue;
+      }
       reach(gpu, region->pages->label.gpu);
       region->access.insert(&gpu);
       mprotect(pointer(address), size, PROT_READ | PROT_WRITE);
