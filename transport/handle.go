@@ -12,7 +12,9 @@ import (
 
 // DeviceHandle returns the argument with which a kernel on this rank's device reaches all peers. It
 // is the same on every call, and valid until Close.
-func (t *MultiPeerTransport) DeviceHandle() (devicehandle.Handle, error) { return t.world.DeviceHandle() }
+func (t *MultiPeerTransport) DeviceHandle() (devicehandle.Handle, error) {
+	return t.world.DeviceHandle()
+}
 
 // ready returns the view of a transport that is connected and has not failed.
 func (t *MultiPeerTransport) ready() (*view, error) {

@@ -12,7 +12,12 @@ namespace multipeer {
 class Handle {
  public:
   // bad_version if the kernel's headers do not match the library; else the rank's failure, if any.
-  MULTIPEER_FN Status status() const { return usable() ? watch(-1).state() : Code::bad_version; }
+  // It looks at the host's abort word too, which takes a microsecond.
+  MULTIPEER_FN Status status() const { return usable() ? watch(-1).look() : Code::bad_version; }
+
+  // False once the rank is known to have failed. It is cheap enough to precede every store to a
+  // peer.
+  MULTIPEER_FN bool healthy() const { return usable() && watch(-1).healthy(); }
 
   MULTIPEER_FN int rank() const { return data_.rank; }
   MULTIPEER_FN int size() const { return data_.size; }
@@ -84,7 +89,7 @@ class Handle {
     if (!usable()) return Code::bad_version;
     detail::fail(data_.state, Code::aborted, -1,
                  {detail::Wait::none, 0, 0, static_cast<uint64_t>(cause.code())});
-    return status();
+    return watch(-1).failure();
   }
 
   // Peer::flush for all peers.

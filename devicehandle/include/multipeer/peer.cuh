@@ -59,6 +59,15 @@ class Peer {
                  window.data<uint64_t>() + offset / 8, compare, value);
   }
 
+  // Reads such a word with acquire order, for the calling thread alone.
+  MULTIPEER_FN Status read_flag(const Window& window, size_t offset, uint64_t& value) const {
+    if (!status()) return status();
+    if (!detail::holds_word(detail::Access::data(window), data_.watch.rank, offset))
+      return Code::bad_window;
+    value = detail::load_acquire(window.data<uint64_t>() + offset / 8);
+    return data_.watch.healthy() ? Code::ok : data_.watch.failure();
+  }
+
   // Waits, for the calling thread alone, until the peer has stored a packet with this tag.
   MULTIPEER_FN Status wait_packet(const Packet* at, uint32_t tag, Packet& packet) const {
     if (!status()) return status();

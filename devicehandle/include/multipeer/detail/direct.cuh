@@ -68,7 +68,7 @@ MULTIPEER_FN bool copy_aligned(Crew crew, const Watch& watch, const Move& m) {
 }
 
 template <class Group>
-MULTIPEER_COLD void copy_anyhow(Group group, const char* src, char* dst, size_t bytes) {
+MULTIPEER_OUTLINE void copy_anyhow(Group group, const char* src, char* dst, size_t bytes) {
   DirectRoute route{{}, src, dst, bytes};
   if (bool ok; !try_bulk(group, route, ok, bytes, src, dst)) {
     copy({group.rank(), group.size()}, {src, dst, nullptr, bytes, 0}, Identity{});

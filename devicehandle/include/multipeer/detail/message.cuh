@@ -53,7 +53,7 @@ MULTIPEER_FN Status conclude(const Group& group, const Watch& watch, bool ok) {
 }
 
 template <class Group, class F>
-MULTIPEER_COLD Status send(Group group, Lane to, const char* src, size_t bytes, F f) {
+MULTIPEER_OUTLINE Status send(Group group, Lane to, const char* src, size_t bytes, F f) {
   if (to.status != Code::ok) return to.status;
   if (!suits<F>(src, bytes)) return Code::bad_argument;
   if (!group.all(to.watch.healthy())) return to.watch.failure();
@@ -73,7 +73,7 @@ MULTIPEER_COLD Status send(Group group, Lane to, const char* src, size_t bytes, 
 }
 
 template <class Group, class F>
-MULTIPEER_COLD Status recv(Group group, Lane from, char* dst, size_t bytes, F f) {
+MULTIPEER_OUTLINE Status recv(Group group, Lane from, char* dst, size_t bytes, F f) {
   if (from.status != Code::ok) return from.status;
   if (!suits<F>(dst, bytes)) return Code::bad_argument;
   if (!group.all(from.watch.healthy())) return from.watch.failure();
@@ -94,8 +94,8 @@ MULTIPEER_COLD Status recv(Group group, Lane from, char* dst, size_t bytes, F f)
 
 // Sends and receives two staged messages together.
 template <class Group, class F>
-MULTIPEER_COLD Status send_and_recv(Group group, Lane to, const char* src, size_t send_bytes,
-                                    Lane from, char* dst, size_t recv_bytes, F f) {
+MULTIPEER_OUTLINE Status send_and_recv(Group group, Lane to, const char* src, size_t send_bytes,
+                                       Lane from, char* dst, size_t recv_bytes, F f) {
   if (!group.all(to.watch.healthy())) return to.watch.failure();
   ExchangeRoute route{{{from, recv_bytes}, {to, send_bytes}}, src, dst};
   const bool ok =
@@ -105,7 +105,7 @@ MULTIPEER_COLD Status send_and_recv(Group group, Lane to, const char* src, size_
 }
 
 template <class Group, class F>
-MULTIPEER_COLD Status forward(Group group, Lane from, Lane to, char* keep, size_t bytes, F f) {
+MULTIPEER_OUTLINE Status forward(Group group, Lane from, Lane to, char* keep, size_t bytes, F f) {
   if (!group.all(to.watch.healthy())) return to.watch.failure();
 
   if (is_staged(bytes)) {

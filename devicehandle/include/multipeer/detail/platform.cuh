@@ -1,10 +1,13 @@
 // What differs between compilers. NVRTC has no standard library, so the device library uses none.
 #pragma once
 
+// On a GPU, an OUTLINE function keeps its code and registers out of its callers. A COLD one is also
+// rare.
 #if defined(__CUDACC__) || defined(__CUDACC_RTC__)
 #define MULTIPEER_CUDA 1
 #define MULTIPEER_FN __device__ __forceinline__
 #define MULTIPEER_COLD inline __device__ __noinline__
+#define MULTIPEER_OUTLINE MULTIPEER_COLD
 #define MULTIPEER_ASSUME(fact) \
   if (!(fact)) __builtin_unreachable()
 #define MULTIPEER_UNROLL _Pragma("unroll")
@@ -15,6 +18,7 @@
 #define MULTIPEER_CUDA 0
 #define MULTIPEER_FN inline
 #define MULTIPEER_COLD inline __attribute__((cold))
+#define MULTIPEER_OUTLINE inline
 #define MULTIPEER_ASSUME(fact) static_cast<void>(0)
 #define MULTIPEER_UNROLL
 #define MULTIPEER_NO_UNROLL

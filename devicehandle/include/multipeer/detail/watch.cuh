@@ -44,6 +44,14 @@ struct Watch {
 
   MULTIPEER_FN Code state() const { return static_cast<Code>(load_relaxed(&rank->failed)); }
 
+  // The state, after a trip to the host for the abort word.
+  MULTIPEER_FN Code look() const {
+    if (load_relaxed(&rank->host_page->abort) != 0) {
+      fail(rank, Code::aborted, peer, {Wait::none, 0, 0, static_cast<uint64_t>(Code::aborted)});
+    }
+    return state();
+  }
+
   // The state of a rank that is known to have failed.
   MULTIPEER_FN Code failure() const {
     const Code code = state();

@@ -37,7 +37,7 @@ struct Stretch {
 };
 
 // Copies a stretch to the peer's inbox, and then sets a counter there.
-MULTIPEER_COLD bool ship(Wire wire, Stretch stretch, const uint32_t* counter, uint32_t value) {
+MULTIPEER_OUTLINE bool ship(Wire wire, Stretch stretch, const uint32_t* counter, uint32_t value) {
   Queue& q = wire.queue();
   const uint32_t before_end = least(stretch.bytes, stretch.ring_bytes - stretch.start);
   const uint32_t wrapped = stretch.bytes - before_end;
@@ -77,7 +77,7 @@ MULTIPEER_FN Request request_for(const Wire& wire, const Queue& q, const Notice&
 }
 
 // Posts a transfer and then a notice, with one doorbell for both.
-MULTIPEER_COLD bool post(Wire wire, Transfer t, Notice notice) {
+MULTIPEER_OUTLINE bool post(Wire wire, Transfer t, Notice notice) {
   Queue& q = wire.queue();
   const bool inlined = t.opcode == Opcode::write && t.bytes <= kMaxInlineBytes;
   for (size_t at = 0;; at += kMaxRequestBytes) {
@@ -108,7 +108,7 @@ MULTIPEER_COLD bool post(Wire wire, Transfer t, Notice notice) {
 // A write's completion says only that its source is free. A read, though, looks at the peer's
 // memory only after the queue's earlier writes are visible there. So a flush posts a read on each
 // queue that has one-sided requests since its last.
-MULTIPEER_COLD bool start_flush(Wire wire) {
+MULTIPEER_OUTLINE bool start_flush(Wire wire) {
   for (wire.channel = 0; wire.channel < wire.remote->queue_count; ++wire.channel) {
     Queue& q = wire.queue();
     if (load_local(&q.flushing) >= load_local(&q.unflushed)) continue;
@@ -123,7 +123,7 @@ MULTIPEER_COLD bool start_flush(Wire wire) {
   return true;
 }
 
-MULTIPEER_COLD bool finish_flush(Wire wire) {
+MULTIPEER_OUTLINE bool finish_flush(Wire wire) {
   for (wire.channel = 0; wire.channel < wire.remote->queue_count; ++wire.channel) {
     Queue& q = wire.queue();
     if (!await_completion(wire.watch, &q, load_local(&q.flushing))) return false;
@@ -133,7 +133,7 @@ MULTIPEER_COLD bool finish_flush(Wire wire) {
 
 // A NIC's atomics are atomic only among its own, so all of a link's go by the first queue. From a
 // channel on another pair of NICs, waits before and after keep them in the channel's order.
-MULTIPEER_COLD bool post_in_order(Wire wire, Transfer transfer, Notice notice) {
+MULTIPEER_OUTLINE bool post_in_order(Wire wire, Transfer transfer, Notice notice) {
   if (!notice.adds || wire.queue().rail == 0) return post(wire, transfer, notice);
   if (!post(wire, transfer, {}) || !start_flush(wire) || !finish_flush(wire)) return false;
   wire.channel = 0;

@@ -1,0 +1,148 @@
+// Large collectives. Every byte crosses each link once, and each member reduces its own slice.
+//
+// Within a domain they read and write the members' windows directly. Across domains a slice travels
+// only between its owner and the owner's deputies, so the network carries a domain's data once.
+#pragma once
+
+#include <multipeer/collective/combine.cuh>
+
+namespace multipeer::collective::detail {
+
+// A buffer cut into one slice a member. The last ones may be short or empty.
+struct Slices {
+  size_t stride, bytes, total;
+
+  // Equal ones, on multiples of 128 bytes.
+  MULTIPEER_FN static Slices of(size_t total, int members) {
+    const size_t each = ((total + members - 1) / members + 127) / 128 * 128;
+    return {each, each, total};
+  }
+
+  MULTIPEER_FN size_t offset(int member) const { return smaller(member * stride, total); }
+  MULTIPEER_FN size_t size(int member) const { return smaller(bytes, total - offset(member)); }
+};
+
+// The address of a place at the i-th member of this rank's domain.
+template <class Group>
+MULTIPEER_FN char* neighbours(const Call<Group>& call, int i, Place place, size_t bytes) {
+  return call.w.team.peer(call.w.member(call.domain(), i))
+      .pointer(place.window, place.offset, bytes);
+}
+
+// Copies to every member of the domain, reading once.
+template <class Group>
+MULTIPEER_FN bool spread(const Call<Group>& call, Place dst, Place src, size_t bytes) {
+  const int members = call.w.domain_size(call.domain()), mine = call.w.seats()[call.rank].index;
+  const int others = members - (dst.here() == src.here());
+  const auto index = [&](int i) { return (mine + 1 + i) % members; };
+  if ((dst.offset | src.offset) % sizeof(Chunk) == 0 && bytes % sizeof(int32_t) == 0) {
+    return others == 0 || combine<int32_t>(
+                              call, Op::sum, 1, [&](int) { return src.here(); }, others,
+                              [&](int i) { return neighbours(call, index(i), dst, bytes); }, bytes);
+  }
+  for (int i = 0; i < others; ++i) {
+    if (!call.put(call.w.member(call.domain(), index(i)), parcel(dst, src, bytes))) return false;
+  }
+  return true;
+}
+
+template <class Group>
+MULTIPEER_FN bool is_deputy(const Call<Group>& call, int member, int of) {
+  return call.w.deputy(call.w.seats()[member].domain, of) == member;
+}
+
+// Gives every member's slice to all, from `mine`. A step must follow.
+template <class Group>
+MULTIPEER_FN bool gather_slices(Call<Group>& call, Place dst, Place mine, const Slices& slices) {
+  const Place home = dst + slices.offset(call.rank);
+  const size_t bytes = slices.size(call.rank);
+  if (call.w.domains == 1) return spread(call, home, mine, bytes);
+
+  const auto to_deputies = [&](int peer) {
+    return parcel(home, mine, peer != call.rank && is_deputy(call, peer, call.rank) ? bytes : 0);
+  };
+  if (!call.deliver(to_deputies) || !call.meet()) return false;
+  for (int owner = 0; owner < call.size; ++owner) {
+    const Place slice = dst + slices.offset(owner);
+    if (is_deputy(call, call.rank, owner) &&
+        !spread(call, slice, owner == call.rank ? mine : slice, slices.size(owner)))
+      return false;
+  }
+  return true;
+}
+
+// Reduces the domain's slices into `targets` buffers.
+template <class T, class Group, class Target>
+MULTIPEER_FN bool reduce_domain(const Call<Group>& call, Op op, Place src, size_t bytes,
+                                int targets, const Target& target) {
+  return combine<T>(
+      call, op, call.w.domain_size(call.domain()),
+      [&](int i) { return neighbours(call, i, src, bytes); }, targets, target, bytes);
+}
+
+// Leaves this rank's slice of the result at `mine`, across domains. In each round a deputy reduces
+// a piece over its domain and sends it to the owner, which reduces those in the order of domains.
+// Rounds use the two halves of the stage in turn, so one step between them is enough.
+template <class T, class Group>
+MULTIPEER_FN bool reduce_across(Call<Group>& call, Op op, Place mine, Place src,
+                                const Slices& slices) {
+  const size_t cells = call.size + call.w.domains,
+               piece = call.w.stage_bytes / (2 * cells) / 128 * 128;
+  for (size_t at = 0; at < slices.bytes; at += piece) {
+    const Place half = call.stage() + at / piece % 2 * cells * piece;
+    const auto outgoing = [&](int owner) { return half + owner * piece; };
+    const auto incoming = [&](int domain) { return half + (call.size + domain) * piece; };
+    const auto bytes_for = [&](int owner) {
+      const size_t size = is_deputy(call, call.rank, owner) ? slices.size(owner) : 0;
+      return smaller(piece, size - smaller(at, size));
+    };
+    for (int owner = 0; owner < call.size; ++owner) {
+      if (!reduce_domain<T>(call, op, src + (slices.offset(owner) + at), bytes_for(owner), 1,
+                            [&](int) { return outgoing(owner).here(); }))
+        return false;
+    }
+    const bool ok = call.deliver([&](int owner) {
+      return parcel(incoming(call.domain()), outgoing(owner), bytes_for(owner));
+    }) && call.meet() &&
+                    combine<T>(
+                        call, op, call.w.domains,
+                        [&](int domain) { return incoming(domain).here(); }, 1,
+                        [&](int) { return (mine + at).here(); }, bytes_for(call.rank));
+    if (!ok) return false;
+  }
+  return true;
+}
+
+// Without `to_all`, `dst` gets this rank's slice alone.
+template <class T, class Group>
+MULTIPEER_FN bool reduce_large(Call<Group>& call, Op op, Place dst, Place src, const Slices& slices,
+                               bool to_all) {
+  const size_t offset = slices.offset(call.rank), bytes = slices.size(call.rank);
+  const Place mine = dst + (to_all ? offset : 0);
+  if (!call.enter()) return false;
+  if (call.w.domains > 1) {
+    return reduce_across<T>(call, op, mine, src, slices) &&
+           (!to_all || gather_slices(call, dst, mine, slices)) && call.leave();
+  }
+  const auto target = [&](int i) {
+    return neighbours(call, (call.rank + i) % call.size, mine, bytes);
+  };
+  return reduce_domain<T>(call, op, src + offset, bytes, to_all ? call.size : 1, target) &&
+         call.leave();
+}
+
+// The root deals out slices, and all gather them.
+template <class Group>
+MULTIPEER_FN bool broadcast_large(Call<Group>& call, Place dst, Place src, size_t bytes, int root) {
+  const Slices slices = Slices::of(bytes, call.size);
+  const auto deal = [&](int peer) {
+    return parcel(dst + slices.offset(peer), src + slices.offset(peer),
+                  peer == root ? 0 : slices.size(peer));
+  };
+  return call.enter() && (call.rank != root || call.deliver(deal)) && call.meet() &&
+         gather_slices(call, dst, (call.rank == root ? src : dst) + slices.offset(call.rank),
+                       slices) &&
+         call.leave();
+}
+
+}  // namespace multipeer::collective::detail

@@ -1,0 +1,236 @@
+// Small collectives, in one step: every member sends its piece straight to every other's slot.
+//
+// Calls use the two halves of the slots in turn. Each call needs something from every member, so
+// none can be two calls ahead of another, and no slot is overwritten before it is read.
+#pragma once
+
+#include <multipeer/collective/combine.cuh>
+
+namespace multipeer::collective::detail {
+
+// Who sends what: member i gets `bytes` from `src + i * src_stride`. With a root, only that sends.
+struct Trade {
+  Place dst, src;
+  size_t dst_stride, src_stride;
+  uint32_t bytes;
+  int root;  // or -1
+
+  MULTIPEER_FN uint32_t bytes_from(int member) const {
+    return root < 0 || member == root ? bytes : 0;
+  }
+};
+
+MULTIPEER_COLD uint64_t load_ragged(const char* p, uint32_t bytes) {
+  uint64_t word = 0;
+  for (uint32_t i = 0; i < bytes && i < 8; ++i)
+    word |= uint64_t{static_cast<uint8_t>(p[i])} << 8 * i;
+  return word;
+}
+
+MULTIPEER_COLD void store_ragged(char* p, uint32_t bytes, uint64_t word) {
+  for (uint32_t i = 0; i < bytes && i < 8; ++i) p[i] = static_cast<char>(word >> 8 * i);
+}
+
+// For the word at `p`, which is `left` bytes before the end.
+MULTIPEER_FN bool is_whole(const char* p, uint32_t left) {
+  return (left >= 8) & (reinterpret_cast<size_t>(p) % 8 == 0);
+}
+
+MULTIPEER_FN uint64_t load_word(const char* p, uint32_t left) {
+  return MULTIPEER_LIKELY(is_whole(p, left)) ? load_unit<uint64_t>(p) : load_ragged(p, left);
+}
+
+MULTIPEER_FN void store_word(char* p, uint32_t left, uint64_t word) {
+  MULTIPEER_LIKELY(is_whole(p, left)) ? store_unit(p, word) : store_ragged(p, left, word);
+}
+
+// Puts member i's piece at `dst + i * dst_stride`.
+struct Keep {
+  const Trade& trade;
+
+  MULTIPEER_FN void take(int member, uint32_t at, uint64_t word) const {
+    if (at < trade.bytes_from(member))
+      store_word(trade.dst.here() + member * trade.dst_stride + at, trade.bytes - at, word);
+  }
+  MULTIPEER_FN void finish(uint32_t) const {}
+
+  template <class Group>
+  MULTIPEER_FN bool take_slots(const Call<Group>& call, uint32_t half) const {
+    for (int i = 0; i < call.size; ++i) {
+      if (!call.put(call.rank, parcel(trade.dst + i * trade.dst_stride, call.slot(half, i),
+                                      trade.bytes_from(i))))
+        return false;
+    }
+    return true;
+  }
+};
+
+// Reduces the pieces into `dst`, in the order of ranks.
+template <class T>
+struct Reduce {
+  const Trade& trade;
+  Op op;
+  Total<T, uint64_t> total = {};
+
+  MULTIPEER_FN void take(int member, uint32_t, uint64_t word) {
+    member == 0 ? total.start(word) : total.take(op, word);
+  }
+  MULTIPEER_FN void finish(uint32_t at) const {
+    store_word(trade.dst.here() + at, trade.bytes - at, total.result());
+  }
+
+  template <class Group>
+  MULTIPEER_FN bool take_slots(const Call<Group>& call, uint32_t half) const {
+    return combine<T>(
+        call, op, call.size, [&](int i) { return call.slot(half, i).here(); }, 1,
+        [&](int) { return trade.dst.here(); }, trade.bytes);
+  }
+};
+
+// A trade in packets, for members that are all mapped. It needs no fence.
+template <class Group>
+class PacketTrade {
+ public:
+  // A packet's tag is 16 bits of the call's signature, and a count that comes round after this
+  // many.
+  static constexpr uint32_t kCallsPerLap = 0x8000;
+
+  MULTIPEER_FN PacketTrade(const Call<Group>& call, const Trade& trade)
+      : call_(call),
+        trade_(trade),
+        slots_(call.slot(call.small_calls() % 2, 0).offset),
+        tag_(call.signature() << 16 | kCallsPerLap | call.small_calls() % kCallsPerLap) {}
+
+  // A member with nothing to say still sends one packet.
+  MULTIPEER_FN void send(uint32_t at) const {
+    const bool speaks = trade_.bytes_from(call_.rank) != 0;
+    if (!speaks && at != 0) return;
+    const size_t offset = slot_offset(call_.rank, at);
+    Packet packet(speaks ? word_for(0, at) : 0, tag_);
+    MULTIPEER_NO_UNROLL
+    for (int first = 0; first < call_.size; first += kBatch) {
+      char* bases[kBatch] = {};
+      MULTIPEER_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        if (first + k < call_.size) bases[k] = call_.w.seats()[first + k].workspace;
+      }
+      MULTIPEER_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        if (first + k >= call_.size) break;
+        if (trade_.src_stride != 0) packet = Packet(word_for(first + k, at), tag_);
+        packet.store(reinterpret_cast<Packet*>(bases[k] + offset));
+      }
+    }
+  }
+
+  template <class Sink>
+  MULTIPEER_FN Status receive(uint32_t at, Sink& sink) const {
+    MULTIPEER_NO_UNROLL
+    for (int first = 0; first < call_.size; first += kBatch) {
+      Packet got[kBatch];
+      for (uint32_t polls = 0; !MULTIPEER_LIKELY(poll(first, at, got));) {
+        if (++polls < kBriefPolls) continue;
+        for (int i = first; i < smaller(first + kBatch, call_.size); ++i) {
+          if (const Status came =
+                  expects(i, at) ? await(call_.w.team.peer(i), packet_at(i, at), tag_) : Status();
+              !came)
+            return came;
+        }
+      }
+      MULTIPEER_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        if (first + k >= call_.size) break;
+        sink.take(first + k, at, got[k].data());
+      }
+    }
+    sink.finish(at);
+    return Code::ok;
+  }
+
+ private:
+  static constexpr int kBatch = 8;  // members whose packets make the trip from memory together
+  static constexpr uint32_t kBriefPolls = 64;
+
+  MULTIPEER_FN size_t slot_offset(int member, uint32_t at) const {
+    return slots_ + 2 * (member * call_.w.small_bytes + at);
+  }
+  MULTIPEER_FN const Packet* packet_at(int member, uint32_t at) const {
+    return reinterpret_cast<const Packet*>(call_.w.window.data() + slot_offset(member, at));
+  }
+  MULTIPEER_FN bool expects(int member, uint32_t at) const {
+    return (member < call_.size) & (at == 0 || trade_.bytes_from(member) != 0);
+  }
+  MULTIPEER_FN uint64_t word_for(int member, uint32_t at) const {
+    return load_word(trade_.src.here() + member * trade_.src_stride + at, trade_.bytes - at);
+  }
+
+  MULTIPEER_FN bool poll(int first, uint32_t at, Packet (&got)[kBatch]) const {
+    MULTIPEER_UNROLL
+    for (int k = 0; k < kBatch; ++k)
+      got[k] = expects(first + k, at) ? Packet::load(packet_at(first + k, at)) : Packet(0, tag_);
+    bool all = true;
+    MULTIPEER_UNROLL
+    for (int k = 0; k < kBatch; ++k) all &= got[k].has(tag_);
+    return all;
+  }
+
+  static MULTIPEER_OUTLINE Status await(Peer peer, const Packet* at, uint32_t tag) {
+    Packet packet;
+    return peer.wait_packet(at, tag, packet);
+  }
+
+  const Call<Group>& call_;
+  const Trade& trade_;
+  const size_t slots_;
+  const uint32_t tag_;
+};
+
+// Wipes the slots before old tags come round again. It is also when a run of calls that never wait
+// long learns of an abort.
+template <class Group>
+MULTIPEER_OUTLINE bool wipe_slots(Group group, const Workspace& w, uint32_t lane) {
+  Call<Group> call(group, w, lane, 0);
+  if (!call.agree(w.team.status()) || !call.meet()) return false;
+  Packet* packets = reinterpret_cast<Packet*>(call.slot(0, 0).here());
+  const size_t count = (call.stage().offset - call.slot(0, 0).offset) / sizeof(Packet);
+  for (size_t i = group.rank(); i < count; i += group.size()) Packet(0, 0).store(packets + i);
+  return call.meet();
+}
+
+// With network peers, a slot's first half takes what arrives and its second what is to be sent. So
+// no put need be awaited.
+template <class Group, class Sink>
+MULTIPEER_FN bool trade_by_puts(Call<Group>& call, const Trade& trade, const Sink& sink) {
+  const uint32_t half = call.small_calls() % 2, bytes = trade.bytes_from(call.rank);
+  const auto outgoing = [&](int peer) {
+    return call.slot(half, trade.src_stride ? peer : 0) + call.w.small_bytes;
+  };
+  for (int i = 0; i < (trade.src_stride ? call.size : 1); ++i) {
+    if (!call.put(call.rank, parcel(outgoing(i), trade.src + i * trade.src_stride, bytes)))
+      return false;
+  }
+  return call.deliver(
+             [&](int peer) { return parcel(call.slot(half, call.rank), outgoing(peer), bytes); }) &&
+         call.enter() && sink.take_slots(call, half) && call.group.all(true);
+}
+
+template <class Group, class Sink>
+MULTIPEER_FN bool trade_small(Call<Group>& call, const Trade& trade, Sink sink) {
+  const Group& group = call.group;
+  if (!MULTIPEER_LIKELY(group.all(call.w.team.healthy()))) return false;
+  call.count_small_call();
+  if (!MULTIPEER_LIKELY(call.w.domains == 1)) return trade_by_puts(call, trade, sink);
+
+  const PacketTrade<Group> packets(call, trade);
+  MULTIPEER_NO_UNROLL
+  for (uint32_t at = 8 * group.rank(); at < trade.bytes; at += 8 * group.size()) packets.send(at);
+  Status status;
+  MULTIPEER_NO_UNROLL
+  for (uint32_t at = 8 * group.rank(); status && at < trade.bytes; at += 8 * group.size())
+    status = packets.receive(at, sink);
+  if (!MULTIPEER_LIKELY(call.agree(status))) return false;
+  return MULTIPEER_LIKELY(call.small_calls() % packets.kCallsPerLap != 0) ||
+         wipe_slots(group, call.w, call.lane());
+}
+
+}  // namespace multipeer::collective::detail
