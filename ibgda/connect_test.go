@@ -2,6 +2,7 @@ package ibgda_test
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"strings"
 	"syscall"
@@ -266,4 +267,22 @@ func TestEveryDriverCallCanFail(t *testing.T) {
 		}
 		assert.NotEmpty(g, r.driver.Injected())
 	})
+}
+
+// A canned talk gives one answer to everything.
+type canned string
+
+func (c canned) Swap(_, theirs any) error { return json.Unmarshal([]byte(c), theirs) }
+
+func TestAStrangeGreetingIsRefused(t *testing.T) {
+	g := newRig(t, topology.Verbs, sysfs.InfiniBand)
+	require.NoError(t, g.open())
+	for hello, want := range map[canned]string{
+		`{"version": 2}`: "rank 1 connects by version 2",
+		`{"version": 1, "rails": 1, "queue_pairs": 0, "ports": [0]}`: "cannot have",
+		`{"version": 1, "rails": 1, "queue_pairs": 1, "ports": [3]}`: "cannot have",
+		`{"version": 1, "rails": 1, "queue_pairs": 1, "ports": []}`:  "share no network",
+	} {
+		assert.ErrorContains(t, g.ranks[0].link.Connect(g.ctx, g.route(0, 1), `{"value": `+hello+`}`), want)
+	}
 }

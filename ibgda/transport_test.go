@@ -91,9 +91,9 @@ func TestAWindowThatOneRankCannotRegister(t *testing.T) {
 			own.nics.Fail("ibv_reg_dmabuf_mr", 1, syscall.ENOMEM)
 			own.nics.Fail("ibv_reg_mr_iova2", 1, syscall.ENOMEM)
 		}
-		_, err = t.NewWindow(r.Ctx, 1<<20)
+		_, err = t.NewWindow(r.Ctx, 2<<20)
 		require.ErrorContains(r, err, remedy.LockedMemory)
-		_, err = t.NewWindow(r.Ctx, 1<<20)
+		_, err = t.NewWindow(r.Ctx, 2<<20)
 		require.NoError(r, err)
 	})
 }

@@ -17,7 +17,8 @@ suites() {
   local folder
   for folder in transport tests/kernels; do
     (cd "$folder" &&
-      RANKTEST_NETWORK=$1 "$SOFTROCE_PROGRAMS/${folder##*/}.test" -test.run "$(networked)" -test.skip /^stub "${@:2}")
+      RANKTEST_NETWORK=$1 "$SOFTROCE_PROGRAMS/${folder##*/}.test" \
+        -test.run "$(networked)" -test.skip /^stub -test.short "${@:2}")
   done
 }
 

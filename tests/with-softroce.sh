@@ -40,8 +40,6 @@ mkdir /root/dev/shm /root/run/exchange /root/run/tmp
 mount -t tmpfs tmpfs /root/dev/shm
 mount -t 9p -o $options exchange /root/run/exchange
 ln -s /proc/self/fd /root/dev/fd
-# Not sooner: QEMU 7.2 can crash if a second CPU runs while devices change the memory map.
-echo 1 >/root/sys/devices/system/cpu/cpu1/online
 chroot /root /bin/bash -e /run/exchange/job 2>&1 | cat
 reboot -f
 END
@@ -75,11 +73,12 @@ echo $status >/run/exchange/status
 END
 } >"$dir/exchange/job"
 
-# With fast string moves, the emulator copies byte by byte, and Soft-RoCE would tear an 8-byte write.
-timeout "${GUEST_TIMEOUT:-600}" qemu-system-x86_64 -accel tcg -cpu max,-erms,-fsrm -smp 2 -m 2048 \
+# One CPU: with two, QEMU 7.2 sometimes crashes, and threads that poll make little use of the second.
+# The kernel is kept from the string moves and the clocks that are slow to emulate.
+timeout "${GUEST_TIMEOUT:-600}" qemu-system-x86_64 -accel tcg -cpu Westmere -smp 1 -m 2048 \
   -nodefaults -nic none -display none -serial stdio -no-reboot \
   -kernel "$GUEST_KERNEL/boot/vmlinuz-$release" -initrd "$dir/image" \
-  -append 'console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off cryptomgr.notests maxcpus=1' \
+  -append 'console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off cryptomgr.notests tsc=reliable clearcpuid=rep_good' \
   -virtfs local,path=/,mount_tag=files,security_model=none,readonly=on,multidevs=remap \
   -virtfs "local,path=$dir/exchange,mount_tag=exchange,security_model=none" </dev/null |
   sed -u 's/\r$//; /reboot: Restarting system/d' || true

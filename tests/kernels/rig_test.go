@@ -5,6 +5,7 @@ import (
 	"embed"
 	"io/fs"
 	"structs"
+	"testing"
 
 	"github.com/stretchr/testify/require"
 
@@ -71,6 +72,7 @@ type rig struct {
 	memory *device.Buffer
 	result *device.Buffer
 	room   int
+	sweeps int
 }
 
 // newRig is collective. Messages are up to room-64 bytes long.
@@ -140,9 +142,14 @@ func (g *rig) run(name string, seed, rounds int) {
 	g.finish(name, 1)
 }
 
-// sweep runs a scenario with every kind of group on every rank.
+// sweep runs a scenario with every kind of group on every rank. With -short, which is for
+// emulated machines, each rank runs one kind, another for each scenario.
 func (g *rig) sweep(name string, rounds int) {
 	g.Helper()
+	if g.sweeps++; testing.Short() {
+		g.run(name, g.sweeps, rounds)
+		return
+	}
 	for seed := range launches {
 		g.run(name, seed, rounds)
 	}
