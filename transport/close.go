@@ -77,8 +77,8 @@ func (t *MultiPeerTransport) release() error {
 		return t.closeError(errs)
 	}
 
-	for w := range t.windows {
-		errs = append(errs, w.free())
+	for s := range t.segments {
+		errs = append(errs, s.free())
 	}
 	for _, c := range t.connectors {
 		errs = append(errs, c.Free())
@@ -137,8 +137,8 @@ func (t *MultiPeerTransport) leave() (unused bool) {
 // needsPeersToStop reports whether the peers' kernels could come to harm if this rank went first. All
 // ranks agree on it.
 func (t *MultiPeerTransport) needsPeersToStop() bool {
-	for w := range t.windows {
-		if w.borrowed {
+	for s := range t.segments {
+		if s.borrowed {
 			return true
 		}
 	}

@@ -16,3 +16,11 @@ func (t *MultiPeerTransport) BreakLink(peer int, cause error) { t.job.Fail(peer,
 
 // SetCloseWait shortens Close without making the control plane impatient, as Config.Timeout would.
 func (t *MultiPeerTransport) SetCloseWait(d time.Duration) { t.closeWait = d }
+
+// HeapSegments returns the sizes of the heap's segments, oldest first.
+func (t *MultiPeerTransport) HeapSegments() (sizes []int) {
+	for _, s := range t.heap.segments {
+		sizes = append(sizes, s.size)
+	}
+	return sizes
+}

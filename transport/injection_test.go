@@ -30,7 +30,7 @@ func live(r *ranktest.Rank) (err, closeErr error) {
 	if err != nil {
 		return err, nil
 	}
-	if _, err := tr.NewWindow(r.Ctx, 4096); err != nil { // left to Close
+	if _, err := tr.NewWindow(r.Ctx, 2<<20); err != nil { // the heap grows; left to Close
 		return err, nil
 	}
 	part, err := tr.Register(r.Ctx, w.Ptr().Add(1024), 1024)

@@ -39,6 +39,8 @@ type MultiPeerTransport struct {
 	mapper     subtransport.Mapper
 	links      *links.Set
 	tables     *device.Buffer
+	heap       heap
+	segments   map[*segment]struct{}
 	windows    map[*Window]struct{}
 	lastWindow int
 
@@ -69,12 +71,13 @@ func New(ctx context.Context, boot bootstrap.Bootstrap, config Config) (*MultiPe
 		job:       subtransport.Job{Rank: plane.Rank(), Device: config.Device, Plane: plane, Shape: config.shape(), Timeout: config.Timeout, Log: log},
 		health:    newHealth(plane),
 		turn:      make(chan struct{}, 1),
+		segments:  map[*segment]struct{}{},
 		windows:   map[*Window]struct{}{},
 		closeWait: min(maxCloseWait, config.Timeout),
 		released:  make(chan struct{}),
 	}
 	t.job.Spin, t.job.Fail, t.job.System = config.ProxySpin, t.health.linkFailed, probe.From(ctx)
-	t.world = newWorld(t)
+	t.world, t.heap.transport = newWorld(t), t
 	if err := t.discover(ctx, boot, configErr); err != nil {
 		return nil, errors.Join(err, t.Close())
 	}

@@ -140,8 +140,9 @@ func verifyInboxes(r *ranktest.Rank, tr *transport.MultiPeerTransport, peers []l
 
 func basesOf(r *ranktest.Rank, tr *transport.MultiPeerTransport, w *transport.Window) []uint64 {
 	var bases []uint64
-	for _, part := range read[layout.Part](r, tr, decode[layout.Window](w.KernelArg()).Parts, tr.Size()) {
-		bases = append(bases, part.Mapped)
+	arg := decode[layout.Window](w.KernelArg())
+	for _, part := range read[layout.Part](r, tr, arg.Parts, tr.Size()) {
+		bases = append(bases, part.Mapped+arg.Offset)
 	}
 	return bases
 }
@@ -154,7 +155,7 @@ func verifyWindow(r *ranktest.Rank, tr *transport.MultiPeerTransport, w *transpo
 	for rank, part := range read[layout.Part](r, tr, arg.Parts, tr.Size()) {
 		require.Equal(r, tr.Queued(rank) != nil, part.Region.Remote != 0)
 		if require.Equal(r, tr.NVL().LocalRank(rank) >= 0, part.Mapped != 0); part.Mapped != 0 {
-			write(r, tr, part.Mapped+words+8*uint64(tr.Rank()), stamp(tr.Rank(), rank))
+			write(r, tr, part.Mapped+arg.Offset+words+8*uint64(tr.Rank()), stamp(tr.Rank(), rank))
 			want[rank] = stamp(rank, tr.Rank())
 		}
 	}

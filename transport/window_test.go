@@ -66,7 +66,7 @@ func TestBadWindowFailsOnAllAndDoesNoHarm(t *testing.T) {
 			{8192, "a window's size is 8192 on rank 1, but 4096 on rank 0"},
 			{0, "cannot allocate a window of 0 bytes"},
 			{-5, "cannot allocate a window of -5 bytes"},
-			{1 << 45, "cannot allocate a window of 35184372088832 bytes"},
+			{1 << 45, "a window's size is 35184372088832 on rank 1"},
 			{math.MaxInt, "cannot allocate a window"},
 		} {
 			_, err := tr.NewWindow(r.Ctx, []int{4096, test.odd, 4096}[r.Rank])
@@ -91,10 +91,12 @@ func TestFreeingDifferentWindowsFreesNone(t *testing.T) {
 func TestWindowsComeAndGoWithoutATrace(t *testing.T) {
 	ranktest.Run(t, ranktest.Job{Ranks: 2, Mode: ranktest.Processes}, func(r *ranktest.Rank) {
 		tr := r.Transport()
+		newWindow(r, tr, 1) // the heap keeps its first segment
 		r.Run("", func(t *testing.T) {
 			ranktest.NoLeaks(t)
 			for i := range 20 {
 				require.NoError(t, newWindow(r, tr, 4096).Free(r.Ctx))
+				require.NoError(t, newWindow(r, tr, 65<<20).Free(r.Ctx))
 				_, err := tr.NewWindow(r.Ctx, 1+i+r.Rank)
 				require.Error(t, err)
 			}
