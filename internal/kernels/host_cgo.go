@@ -8,9 +8,7 @@ import "C"
 import (
 	"embed"
 
-	"github.com/multipeer/multipeer/device"
 	_ "github.com/multipeer/multipeer/devicehandle/include" // so that Go's cache sees the headers change
-	"github.com/multipeer/multipeer/internal/linked"
 )
 
 // Embedding makes Go's cache see this folder's .cu and .cuh files change, too.
@@ -18,6 +16,4 @@ import (
 //go:embed *.cu *.cuh
 var _ embed.FS
 
-func loadOnHost(dev *device.Device) (*device.Module, error) {
-	return linked.Module(dev, C.multipeer_builtin_kernels())
-}
+func init() { code.Host = C.multipeer_builtin_kernels() }

@@ -2,12 +2,6 @@
 
 package kernels
 
-import (
-	"errors"
+import "unsafe"
 
-	"github.com/multipeer/multipeer/device"
-)
-
-func loadOnHost(*device.Device) (*device.Module, error) {
-	return nil, errors.New("this program was built without cgo, so it has no kernels for the host device")
-}
+func hostKernels() unsafe.Pointer { return nil }

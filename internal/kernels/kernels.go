@@ -1,15 +1,14 @@
-// Package kernels holds the kernels of check and bench, and runs them on a transport. One source
-// serves both devices: cgo links it in for the host, and for GPUs it is embedded as PTX.
+// Package kernels holds the kernels of check and bench, and runs them on a transport.
 package kernels
 
 import (
 	_ "embed"
-	"fmt"
 
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/prebuilt"
 )
 
-//go:generate ./generate.sh
+//go:generate ../prebuilt/generate.sh kernels.cu sm_80 sm_90
 
 // Name names a kernel. The source documents its parameters; Runner.Run supplies the first two.
 type Name string
@@ -31,40 +30,13 @@ const (
 var names = []Name{Check, Locate, Put, Get, SendRecv, PingPongSendRecv, PingPongPutSignal, fill, verify}
 
 var (
-	//go:embed ptx/sm_80.ptx
+	//go:embed ptx/kernels.sm_80.ptx
 	ptx80 []byte
-	//go:embed ptx/sm_90.ptx
+	//go:embed ptx/kernels.sm_90.ptx
 	ptx90 []byte
+
+	code = prebuilt.Code{SM80: ptx80, SM90: ptx90}
 )
-
-// oldestDriver is the CUDA release of generate.sh.
-const oldestDriver = 12020
-
-func load(dev *device.Device) (*device.Module, error) {
-	info := dev.Info()
-	if info.Kind == device.Host {
-		return loadOnHost(dev)
-	}
-	ptx, err := ptxFor(info)
-	if err != nil {
-		return nil, err
-	}
-	return dev.Load(ptx)
-}
-
-func ptxFor(gpu device.Info) ([]byte, error) {
-	switch {
-	case gpu.DriverVersion < oldestDriver:
-		return nil, fmt.Errorf("the driver runs CUDA %d.%d and they need 12.2; install driver 535 or later",
-			gpu.DriverVersion/1000, gpu.DriverVersion%1000/10)
-	case gpu.Major < 8:
-		return nil, fmt.Errorf("%s is sm_%d%d and they need sm_80 or later; --device host runs them on the CPU",
-			gpu.Name, gpu.Major, gpu.Minor)
-	case gpu.Major == 8:
-		return ptx80, nil
-	}
-	return ptx90, nil
-}
 
 // Shape is the size of a launch.
 type Shape struct {

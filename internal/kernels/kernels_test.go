@@ -7,14 +7,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/ranktest"
 )
 
 func TestEachGPUGetsPTXWithEveryKernel(t *testing.T) {
-	for major, target := range map[int]string{8: "sm_80", 9: "sm_90", 10: "sm_90"} {
-		ptx, err := ptxFor(device.Info{Major: major, DriverVersion: oldestDriver})
-		require.NoError(t, err)
+	for target, ptx := range map[string][]byte{"sm_80": code.SM80, "sm_90": code.SM90} {
 		assert.Regexp(t, `^.*CUDA 12\.2.*\n\.version 8\.2\n\.target `+target+`\n`, string(ptx[:200]))
 		var entries []Name
 		for _, match := range regexp.MustCompile(`\.entry (\w+)`).FindAllSubmatch(ptx, -1) {
@@ -22,10 +19,6 @@ func TestEachGPUGetsPTXWithEveryKernel(t *testing.T) {
 		}
 		assert.ElementsMatch(t, names, entries)
 	}
-	_, err := ptxFor(device.Info{Name: "V100", Major: 7, DriverVersion: 12040})
-	require.ErrorContains(t, err, "V100 is sm_70")
-	_, err = ptxFor(device.Info{Major: 9, DriverVersion: 11080})
-	require.ErrorContains(t, err, "runs CUDA 11.8")
 }
 
 func TestPatternAndStatuses(t *testing.T) {

@@ -48,7 +48,7 @@ type Result struct {
 // NewRunner loads the kernels and makes the two windows. It is collective.
 func NewRunner(ctx context.Context, t *transport.MultiPeerTransport, windowBytes int) (*Runner, error) {
 	r := &Runner{t: t, kernels: map[Name]*device.Kernel{}}
-	module, err := load(t.Device())
+	module, err := code.Load(t.Device())
 	if err != nil {
 		return nil, fmt.Errorf("cannot load the built-in kernels: %w", err)
 	}
