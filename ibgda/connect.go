@@ -35,9 +35,9 @@ type hello struct {
 type connection struct {
 	*link
 	*meeting
-	route  subtransport.Route
-	theirs hello
-	lanes  int // on each rail
+	route   subtransport.Route
+	theirs  hello
+	perRail int // queue pairs
 }
 
 func (l *link) Connect(ctx context.Context, route subtransport.Route, talk subtransport.Talk) error {
@@ -80,7 +80,7 @@ func (c *connection) greet() (err error) {
 	if c.theirs.Rails < 1 || c.theirs.QueuePairs < 1 || slices.ContainsFunc(c.theirs.Ports, unknown) {
 		return fmt.Errorf("rank %d offers ports or queue pairs that it cannot have", c.peer)
 	}
-	c.lanes = min(o.QueuePairs, c.theirs.QueuePairs)
+	c.perRail = min(o.QueuePairs, c.theirs.QueuePairs)
 	return nil
 }
 
@@ -133,7 +133,7 @@ func (c *connection) connectLanes(r *rail, path ibverbs.Path) error {
 	var mine []uint32
 	err := c.equip(r.end)
 	if err == nil {
-		for _, pair := range r.end.lanes.pairs()[:c.lanes] {
+		for _, pair := range r.lanes.pairs()[:c.perRail] {
 			mine = append(mine, pair.Number)
 		}
 	}
@@ -141,12 +141,12 @@ func (c *connection) connectLanes(r *rail, path ibverbs.Path) error {
 	if err != nil {
 		return err
 	}
-	if len(theirs) != c.lanes {
-		return fmt.Errorf("rank %d has %d queue pairs, not %d", c.peer, len(theirs), c.lanes)
+	if len(theirs) != c.perRail {
+		return fmt.Errorf("rank %d has %d queue pairs, not %d", c.peer, len(theirs), c.perRail)
 	}
-	for i := 0; i < c.lanes && err == nil; i++ {
+	for i := 0; i < c.perRail && err == nil; i++ {
 		path.Peer = theirs[i]
-		err = r.end.lanes.pairs()[i].Connect(path)
+		err = r.lanes.pairs()[i].Connect(path)
 	}
 	c.rails = append(c.rails, r)
 	return c.agree(err)
@@ -166,10 +166,10 @@ func (c *connection) dropIdleEnds() (err error) {
 // start opens the rails to kernels. Their queues alternate, so that even two channels use two rails.
 func (c *connection) start() error {
 	inbox := layout.Region{Remote: c.rails[0].peer.inbox}
-	queues := make([]layout.Queue, len(c.rails)*c.lanes)
+	queues := make([]layout.Queue, len(c.rails)*c.perRail)
 	for i, r := range c.rails {
 		inbox.Keys[i] = layout.Keys{Local: r.mirror.LocalKey, Remote: r.peer.key}
-		for lane, q := range r.end.lanes.start(r, c.memory, c.lanes) {
+		for lane, q := range r.lanes.start(r, c.memory, c.perRail) {
 			q.Rail = uint32(i)
 			queues[lane*len(c.rails)+i] = q
 		}
