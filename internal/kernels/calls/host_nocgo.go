@@ -1,7 +1,0 @@
-//go:build !cgo
-
-package calls
-
-import "unsafe"
-
-func hostKernels() unsafe.Pointer { return nil }

@@ -1,7 +1,0 @@
-//go:build !cgo
-
-package kernels
-
-import "unsafe"
-
-func hostKernels() unsafe.Pointer { return nil }
