@@ -22,7 +22,7 @@ class Lane {
   MULTIPEER_FN Status barrier(const Group& group) const {
     if (!exists()) return Code::bad_channel;
     detail::Call<Group> call(group, w_, index_, kBarrier);
-    return outcome(call.agree(w_.team.flush(group)) && call.meet());
+    return outcome(call.agree(w_.team.flush(group)) && call.enter());
   }
 
   // In place, `dst` is `src`.
@@ -31,7 +31,7 @@ class Lane {
                                 int root) const {
     if (root < 0 || root >= w_.team.size()) return Code::bad_rank;
     if (const Status valid = check(dst, bytes, src, bytes); !valid || bytes == 0) return valid;
-    detail::Call<Group> call(group, w_, index_, signature(kBroadcast, bytes, root));
+    detail::Call<Group> call(group, w_, index_, signature(kBroadcast, bytes, root, dst.offset));
     if (bytes > w_.small_bytes)
       return outcome(detail::broadcast_large(call, dst, src, bytes, root));
     return keep(call, {dst, src, 0, 0, static_cast<uint32_t>(bytes), root});
@@ -44,7 +44,8 @@ class Lane {
     const detail::Slices pieces = pieces_of(bytes, stride);
     if (const Status valid = check(dst, pieces.total, src, bytes); !valid || bytes == 0)
       return valid;
-    detail::Call<Group> call(group, w_, index_, signature(kAllGather, bytes, pieces.stride));
+    detail::Call<Group> call(group, w_, index_,
+                             signature(kAllGather, bytes, pieces.stride, dst.offset));
     if (bytes <= w_.small_bytes)
       return keep(call, {dst, src, pieces.stride, 0, static_cast<uint32_t>(bytes), -1});
     return outcome(call.enter() && detail::gather_slices(call, dst, src, pieces) && call.leave());
@@ -57,7 +58,8 @@ class Lane {
     const detail::Slices pieces = pieces_of(bytes, stride);
     if (const Status valid = check(dst, pieces.total, src, pieces.total); !valid || bytes == 0)
       return valid;
-    detail::Call<Group> call(group, w_, index_, signature(kAllToAll, bytes, pieces.stride));
+    detail::Call<Group> call(group, w_, index_,
+                             signature(kAllToAll, bytes, pieces.stride, dst.offset, src.offset));
     if (bytes <= w_.small_bytes)
       return keep(call, {dst, src, pieces.stride, pieces.stride, static_cast<uint32_t>(bytes), -1});
     return outcome(detail::all_to_all_large(call, dst, src, bytes, pieces.stride));
@@ -74,8 +76,9 @@ class Lane {
     if (const Status valid = check(dst, times(counts.capacity, counts.element_bytes), src, 0);
         !valid)
       return valid;
-    detail::Call<Group> call(group, w_, index_,
-                             signature(kAllToAllV, counts.element_bytes, counts.parts));
+    detail::Call<Group> call(
+        group, w_, index_,
+        signature(kAllToAllV, counts.element_bytes, counts.parts, dst.offset, counts.part));
     bool fits = false;
     if (!detail::all_to_all_v(call, dst, src, counts, fits)) return outcome(false);
     return fits ? Code::ok : Code::no_room;
@@ -89,7 +92,8 @@ class Lane {
     const size_t bytes = times(count, sizeof(T));
     if ((dst.offset | src.offset) % sizeof(T) != 0) return Code::bad_argument;
     if (const Status valid = check(dst, bytes, src, bytes); !valid || bytes == 0) return valid;
-    detail::Call<Group> call(group, w_, index_, signature(kAllReduce, bytes, kind<T>(op)));
+    detail::Call<Group> call(group, w_, index_,
+                             signature(kAllReduce, bytes, kind<T>(op), dst.offset, src.offset));
     if (MULTIPEER_LIKELY(bytes <= w_.small_bytes))
       return reduce<T>(call, op, {dst, src, 0, 0, static_cast<uint32_t>(bytes), -1});
     return outcome(
@@ -105,8 +109,9 @@ class Lane {
     if ((dst.offset | src.offset) % sizeof(T) != 0) return Code::bad_argument;
     if (const Status valid = check(dst, pieces.bytes, src, pieces.total); !valid || count == 0)
       return valid;
-    detail::Call<Group> call(group, w_, index_,
-                             signature(kReduceScatter, pieces.total, kind<T>(op)));
+    detail::Call<Group> call(
+        group, w_, index_,
+        signature(kReduceScatter, pieces.bytes, pieces.stride, kind<T>(op), src.offset));
     if (pieces.bytes <= w_.small_bytes)
       return reduce<T>(call, op,
                        {dst, src, 0, pieces.stride, static_cast<uint32_t>(pieces.bytes), -1});
@@ -134,12 +139,21 @@ class Lane {
     return MULTIPEER_LIKELY(ok) ? Status() : w_.team.status();
   }
 
-  MULTIPEER_FN static uint64_t signature(Kind call, uint64_t bytes, uint64_t more) {
-    return (bytes * 8 + call) ^ more << 37;
+  // A hash of what all members must give alike. Each offset that a peer relies on is part of it.
+  template <class... Values>
+  MULTIPEER_FN static uint64_t signature(Kind call, Values... values) {
+    uint64_t hash = call;
+    ((hash = hash * 0xbf58476d1ce4e5b9 + values), ...);
+    return hash;
   }
+  MULTIPEER_FN static uint64_t number_of(float) { return 0; }
+  MULTIPEER_FN static uint64_t number_of(Half) { return 1; }
+  MULTIPEER_FN static uint64_t number_of(BFloat16) { return 2; }
+  MULTIPEER_FN static uint64_t number_of(int32_t) { return 3; }
+  MULTIPEER_FN static uint64_t number_of(int64_t) { return 4; }
   template <class T>
   MULTIPEER_FN static uint64_t kind(Op op) {
-    return sizeof(T) * 4 + static_cast<uint32_t>(op);
+    return number_of(T{}) * 4 + static_cast<uint32_t>(op);
   }
 
   MULTIPEER_FN static size_t times(size_t a, size_t b) {

@@ -20,8 +20,9 @@ class Packet {
   }
   MULTIPEER_FN void store(Packet* at) const { detail::store_halves(&at->halves_, halves_); }
 
-  MULTIPEER_FN bool has(uint32_t tag) const {
-    return (halves_.low >> 32 == tag) & (halves_.high >> 32 == tag);
+  // Compares the bits of the tag that are in `mask`.
+  MULTIPEER_FN bool has(uint32_t tag, uint32_t mask = ~0u) const {
+    return (((halves_.low >> 32 ^ tag) | (halves_.high >> 32 ^ tag)) & mask) == 0;
   }
   MULTIPEER_FN uint64_t data() const { return (halves_.low & 0xffffffff) | halves_.high << 32; }
 

@@ -69,9 +69,10 @@ class Peer {
   }
 
   // Waits, for the calling thread alone, until the peer has stored a packet with this tag.
-  MULTIPEER_FN Status wait_packet(const Packet* at, uint32_t tag, Packet& packet) const {
+  MULTIPEER_FN Status wait_packet(const Packet* at, uint32_t tag, Packet& packet,
+                                  uint32_t mask = ~0u) const {
     if (!status()) return status();
-    for (detail::Spin spin; !(packet = Packet::load(at)).has(tag);) {
+    for (detail::Spin spin; !(packet = Packet::load(at)).has(tag, mask);) {
       if (!spin.again(data_.watch, {detail::Wait::flag, 0, tag, 0})) return data_.watch.failure();
     }
     return Code::ok;

@@ -174,9 +174,11 @@ class PacketTrade {
     return all;
   }
 
+  // A packet with this call's count and another signature is from another call.
   static MULTIPEER_OUTLINE Status await(Peer peer, const Packet* at, uint32_t tag) {
     Packet packet;
-    return peer.wait_packet(at, tag, packet);
+    const Status came = peer.wait_packet(at, tag, packet, 0xffff);
+    return came && !packet.has(tag) ? Code::mismatch : came;
   }
 
   const Call<Group>& call_;
