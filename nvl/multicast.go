@@ -42,6 +42,7 @@ func (c *connector) AllocMulticast(ctx context.Context, size int) (subtransport.
 		w.spec.Size = max(w.spec.Size, wish.Size)
 	}
 	if err := w.setUp(ctx, c); err != nil {
+		c.Log.Warn("the set-up of multicast failed", "error", err)
 		c.tolerate(w.Free())
 		return nil, 0, err
 	}

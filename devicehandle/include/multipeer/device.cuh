@@ -6,6 +6,7 @@
 #include <multipeer/functor.cuh>
 #include <multipeer/group.cuh>
 #include <multipeer/handle.cuh>
+#include <multipeer/multicast.cuh>
 #include <multipeer/packet.cuh>
 #include <multipeer/peer.cuh>
 #include <multipeer/signal.cuh>

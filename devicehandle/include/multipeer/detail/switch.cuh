@@ -1,0 +1,81 @@
+// Puts to all ranks and reductions over all ranks, as far as an NVSwitch can carry them out.
+//
+// Each function takes a leading part of its move, which may be nothing, and returns its length. It
+// needs a barrier of the group before and after it.
+#pragma once
+
+#include <multipeer/detail/direct.cuh>
+#include <multipeer/detail/multimem.cuh>
+
+namespace multipeer::detail {
+
+#ifdef MULTIPEER_MULTIMEM
+
+constexpr bool kHasMultimem = true;
+
+// A multicast address and a part's own are aliases. The memory model orders two accesses through
+// aliases only if an alias fence lies on the chain of causality between them. A chain from any
+// earlier access to one of this thread's multimem instructions passes the opening barrier and then
+// the first fence; a chain to any later access passes the second and then the closing barrier. So
+// all other calls, and the kernel's own loads and stores, need no such fence.
+//
+// In place a thread loads and stores one address with no fence between, but the store needs the
+// load's value.
+template <class Load, class Store>
+MULTIPEER_FN size_t through_switch(Crew crew, const Move& m, Load load_at, Store store_at) {
+  using Unit = decltype(load_at(0));
+  constexpr uint32_t kDepth = 4;
+  const size_t bytes = (m.near_offset | m.far_offset) % 16 == 0 ? m.bytes / 16 * 16 : 0;
+  const size_t first = crew.rank * sizeof(Unit), stride = crew.size * sizeof(Unit);
+  if (first >= bytes) return bytes;
+  alias_fence();
+  MULTIPEER_NO_UNROLL
+  for (size_t at = first; at < bytes; at += kDepth * stride) {
+    Unit held[kDepth] = {};
+    MULTIPEER_UNROLL
+    for (uint32_t k = 0; k < kDepth; ++k) {
+      if (at + k * stride < bytes) held[k] = load_at(at + k * stride);
+    }
+    MULTIPEER_UNROLL
+    for (uint32_t k = 0; k < kDepth; ++k) {
+      if (at + k * stride < bytes) store_at(at + k * stride, held[k]);
+    }
+  }
+  alias_fence();
+  return bytes;
+}
+
+MULTIPEER_FN size_t put_by_switch(Crew crew, const Move& m) {
+  const char* src = in_global(m.near_end());
+  char* dst = m.far.multicast + m.far_offset;
+  return through_switch(
+      crew, m, [=](size_t at) { return load<Vector>(src + at); },
+      [=](size_t at, Vector v) { multimem_store(dst + at, v); });
+}
+
+// The switch has no min or max of floats, and that of 16-bit numbers need not let a NaN win.
+template <class T>
+MULTIPEER_FN size_t reduce_by_switch(Crew crew, const Move& m, Op op) {
+  using Unit = decltype(multimem_reduce(static_cast<const T*>(nullptr), op));
+  if (sizeof(Unit) != sizeof(T) && op != Op::sum) return 0;
+  const char* src = m.far.multicast + m.far_offset;
+  char* dst = in_global(m.near_end());
+  return through_switch(
+      crew, m, [=](size_t at) { return multimem_reduce(reinterpret_cast<const T*>(src + at), op); },
+      [=](size_t at, Unit total) { store(dst + at, total); });
+}
+
+#else
+
+constexpr bool kHasMultimem = false;
+
+MULTIPEER_FN size_t put_by_switch(Crew, const Move&) { return 0; }
+
+template <class T>
+MULTIPEER_FN size_t reduce_by_switch(Crew, const Move&, Op) {
+  return 0;
+}
+
+#endif
+
+}  // namespace multipeer::detail

@@ -1,0 +1,168 @@
+// Multicast: one call that writes to, or reduces over, the parts of all ranks.
+#pragma once
+
+#include <multipeer/detail/switch.cuh>
+#include <multipeer/element.cuh>
+#include <multipeer/handle.cuh>
+
+namespace multipeer {
+
+namespace detail {
+
+template <class T, class U>
+constexpr bool kSame = false;
+template <class T>
+constexpr bool kSame<T, T> = true;
+
+template <class T, class... Types>
+constexpr bool kOneOf = (kSame<T, Types> || ...);
+
+}  // namespace detail
+
+// One channel to every member of a handle, this rank included. Its calls are one-sided, and take
+// their place in each member's channel as a put or a get does.
+//
+// They work on any windows over any transports, and use the NVSwitch where they can. Source and
+// destination are the same bytes, or do not overlap.
+class Multicast {
+ public:
+  MULTIPEER_FN Multicast(const Handle& handle, uint32_t channel) : h_(handle), channel_(channel) {}
+
+  // Whether the switch serves this window as the destination of a put, or the source of a reduce.
+  // It then takes all whole vectors of 16 bytes, if both offsets are multiples of 16.
+  MULTIPEER_FN bool in_switch(const Window& window) const {
+    return detail::kHasMultimem && detail::Access::data(window).multicast &&
+           h_.size() == detail::Access::data(h_).world_size;
+  }
+
+  // Copies from this rank's part of `src` to every member's part of `dst`. On return the source may
+  // be reused, and the group sees its own rank's copy. Another member sees the data after a later
+  // signal, message, flush or barrier.
+  template <class Group>
+  MULTIPEER_FN Status put(const Group& group, const Window& dst, size_t dst_offset,
+                          const Window& src, size_t src_offset, size_t bytes) const {
+    const detail::Move m{detail::Move::kPut, data(src), data(dst), src_offset, dst_offset, bytes};
+    if (const Status entered = enter(group, m); !entered) return entered;
+    const size_t done = in_switch(dst) ? detail::put_by_switch({group.rank(), group.size()}, m) : 0;
+    if (done == bytes) return leave(group);
+
+    const bool in_place = dst.data() + dst_offset == src.data() + src_offset;
+    for (int i = in_place; i < h_.size(); ++i) {
+      const Status put = member(i).channel(channel_).put_async(group, dst, dst_offset + done, src,
+                                                               src_offset + done, bytes - done);
+      if (!put) return put;
+    }
+    // One wait frees the source from all queues.
+    return h_.nvl_size() < h_.size() ? h_.flush(group) : leave(group);
+  }
+
+  // Reduces `count` elements of every member's part of `src` into this rank's part of `dst`. The
+  // members must have published them, by a barrier or a signal. On return the group sees the
+  // result.
+  //
+  // The result has the same bits with and without the switch, except for a sum of floating-point
+  // numbers. Its order and rounding are not fixed, so it can also differ from rank to rank.
+  template <class T, class Group>
+  MULTIPEER_FN Status reduce(const Group& group, const Window& dst, size_t dst_offset,
+                             const Window& src, size_t src_offset, size_t count, Op op) const {
+    static_assert(detail::kOneOf<T, float, Half, BFloat16, int32_t, uint32_t, int64_t, uint64_t>,
+                  "want float, Half, BFloat16, or an integer of 32 or 64 bits from <stdint.h>");
+    if ((dst_offset | src_offset) % sizeof(T) != 0 || op > Op::max) return Code::bad_argument;
+    const size_t bytes = detail::least(count, ~size_t{0} / sizeof(T)) * sizeof(T);
+    const detail::Move m{detail::Move::kGet, data(dst), data(src), dst_offset, src_offset, bytes};
+    if (const Status entered = enter(group, m); !entered) return entered;
+    size_t done =
+        in_switch(src) ? detail::reduce_by_switch<T>({group.rank(), group.size()}, m, op) : 0;
+
+    const size_t vectors = (dst_offset | src_offset) % 16 == 0 ? bytes / 16 * 16 : 0;
+    Status status;
+    while (status && done < vectors)
+      status = reduce_tile<T, detail::Vector>(group, m, op, done, vectors);
+    while (status && done < bytes) status = reduce_tile<T, T>(group, m, op, done, bytes);
+    return status ? leave(group) : status;
+  }
+
+ private:
+  MULTIPEER_FN static const detail::WindowData& data(const Window& window) {
+    return detail::Access::data(window);
+  }
+
+  // Members count from this rank, so that the ranks do not all start with the same one.
+  MULTIPEER_FN Peer member(int i) const {
+    return h_.peer(h_.rank() + i - (h_.rank() + i < h_.size() ? 0 : h_.size()));
+  }
+  MULTIPEER_FN detail::Lane lane(int i) const {
+    return detail::Access::data(member(i).channel(channel_));
+  }
+
+  // Refuses a call before it has touched any member's memory, and is its opening barrier.
+  template <class Group>
+  MULTIPEER_FN Status enter(const Group& group, const detail::Move& m) const {
+    const detail::Lane own = lane(0);
+    if (own.status != Code::ok) return own.status;
+    if (!m.is_within(own.watch.rank)) return Code::bad_window;
+    const uint64_t gap =
+        detail::address(m.near_end()) - detail::address(m.far.local + m.far_offset);
+    if (gap != 0 && detail::least(gap, -gap) < m.bytes) return Code::bad_argument;
+
+    bool connected = true;
+    for (int i = group.rank(); i < h_.size(); i += group.size()) {
+      const detail::Lane to = lane(i);
+      connected &= to.status == Code::ok;
+      if (to.mapped()) to.mark_unfenced(this_thread());
+    }
+    if (MULTIPEER_LIKELY(group.all(connected & own.watch.healthy()))) return Code::ok;
+    return group.all(connected) ? own.watch.failure() : Code::unconnected;
+  }
+
+  template <class Group>
+  MULTIPEER_FN static Status leave(const Group& group) {
+    group.sync();
+    return Code::ok;
+  }
+
+  // Reduces as much of [done, end) as the group can hold in registers, and moves `done` past it.
+  //
+  // A NIC needs registered memory, so a network member's elements land in the destination. That is
+  // safe in place, as this rank's own are taken first.
+  template <class T, class Unit, class Group>
+  MULTIPEER_FN Status reduce_tile(const Group& group, const detail::Move& m, Op op, size_t& done,
+                                  size_t end) const {
+    constexpr uint32_t kDepth = 4;
+    const uint32_t first = group.rank() * sizeof(Unit), stride = group.size() * sizeof(Unit);
+    const uint32_t bytes =
+        static_cast<uint32_t>(detail::least<size_t>(end - done, kDepth * stride));
+    const detail::Move tile{m.way, m.near, m.far, m.near_offset + done, m.far_offset + done, bytes};
+    detail::Total<T, Unit> totals[kDepth];
+    MULTIPEER_NO_UNROLL
+    for (int i = 0; i < h_.size(); ++i) {
+      const detail::Lane from = lane(i);
+      if (from.entry.queued) {
+        if (const Status got = detail::move_queued(group, from, tile, true, {}); !got) return got;
+      }
+      const char* elements =
+          detail::in_global(from.entry.queued ? tile.near_end() : tile.far_end(from.watch.peer));
+      Unit held[kDepth] = {};
+      MULTIPEER_UNROLL
+      for (uint32_t k = 0; k < kDepth; ++k) {
+        if (first + k * stride < bytes) held[k] = detail::load<Unit>(elements + first + k * stride);
+      }
+      MULTIPEER_UNROLL
+      for (uint32_t k = 0; k < kDepth; ++k) {
+        i == 0 ? totals[k].start(held[k]) : totals[k].take(op, held[k]);
+      }
+    }
+    MULTIPEER_UNROLL
+    for (uint32_t k = 0; k < kDepth; ++k) {
+      if (first + k * stride < bytes)
+        detail::store(tile.near_end() + first + k * stride, totals[k].result());
+    }
+    done += bytes;
+    return Code::ok;
+  }
+
+  Handle h_;
+  uint32_t channel_;
+};
+
+}  // namespace multipeer
