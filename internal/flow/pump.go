@@ -12,8 +12,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// depth is how many bodies a flow holds in each direction.
-const depth = 256
+const (
+	// depth is how many bodies a flow holds in each direction.
+	depth = 256
+	// longGap is when a spinning thread starts to yield to goroutines too. That can wake another thread,
+	// which is too dear for the gaps within a transfer.
+	longGap = 30 * time.Microsecond
+)
 
 // A flow is one data connection.
 type flow struct {
@@ -136,14 +141,19 @@ func (p *pump) sleep(also int, limit time.Duration) {
 func (p *pump) run(owner *bell, spin time.Duration) {
 	var lastWork time.Time
 	for !p.stopped.Load() {
-		switch {
-		case p.turn():
+		if p.turn() {
 			owner.ring()
 			lastWork = time.Now()
-		case time.Since(lastWork) < spin:
-			_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-		default:
+			continue
+		}
+		switch idle := time.Since(lastWork); {
+		case idle >= spin:
 			p.sleep(-1, -1)
+		case idle >= longGap:
+			runtime.Gosched()
+			fallthrough
+		default:
+			_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 		}
 	}
 }
