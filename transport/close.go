@@ -20,8 +20,8 @@ const maxCloseWait = 10 * time.Second
 // called again, and then waits again.
 //
 // It waits up to half that time for all ranks to close in two cases: while a caller's buffer is still
-// registered, which the caller may free next; and in a job with network peers, whose kernels cannot
-// reach a rank that is gone.
+// registered, which the caller may free next; and in a job with network peers or a multicast object,
+// through which kernels cannot reach a rank that is gone.
 //
 // Memory that was shared by [nvl.IPC] may be freed only after the peers have let go of it. Where
 // they do not all close within half that time, or the transport has failed, it stays allocated until
@@ -142,7 +142,7 @@ func (t *MultiPeerTransport) needsPeersToStop() bool {
 			return true
 		}
 	}
-	return t.view.Load().exchanged && t.links.InJob()
+	return t.hasMulticast() || t.view.Load().exchanged && t.links.InJob()
 }
 
 func (t *MultiPeerTransport) closeError(errs []error) error {
