@@ -66,7 +66,7 @@ def iperf3_gbps(flows: int) -> float:
 
 def host_bar(ours: Multipeer) -> Bar:
     """Alternates the two, so that other load on the machine meets both."""
-    flows = int(os.environ.get("MULTIPEER_TCP_FLOWS", "4"))
+    flows = int(os.environ.setdefault("MULTIPEER_TCP_FLOWS", "4"))
     flags = (*TCP, "--device", "host", "--blocks", "1", "--for", "2s")
     rounds = [
         (ours.bench("put", HOST_SIZE, HOST_SIZE, *flags)[HOST_SIZE]["gbps"], iperf3_gbps(flows))

@@ -16,7 +16,8 @@ const NoThreads = -1
 // Options tune the transport. A zero field takes its variable, or else its default. Where two ranks differ
 // in Flows, ChunkBytes or InlineBytes, their link takes the smaller value.
 type Options struct {
-	// Flows is the number of data connections to each peer: 1 to 16. MULTIPEER_TCP_FLOWS, or 4.
+	// Flows is the number of data connections to each peer: 1 to 16. MULTIPEER_TCP_FLOWS, or 4,
+	// and 6 from 16 cores on.
 	Flows int
 	// Threads copy between memory and the data connections of all peers: 1 to 64, or [NoThreads].
 	// MULTIPEER_TCP_THREADS, or one a flow as long as the proxy takes no more than half the cores.
@@ -38,7 +39,7 @@ const (
 // WithEnv returns the options with every zero field filled in, or an error for a value out of range.
 func (o Options) WithEnv() (Options, error) {
 	err := errors.Join(
-		fillCount(&o.Flows, "Flows", env.TCPFlows, 4, flow.MaxFlows),
+		fillCount(&o.Flows, "Flows", env.TCPFlows, flow.DefaultFlows(), flow.MaxFlows),
 		fillSize(&o.ChunkBytes, "ChunkBytes", env.TCPChunk, 256<<10, minChunk, maxChunk),
 		fillSize(&o.InlineBytes, "InlineBytes", env.TCPInline, 16<<10, minInline, flow.MaxInline),
 	)

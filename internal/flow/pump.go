@@ -158,6 +158,15 @@ func (p *pump) run(owner *bell, spin time.Duration) {
 	}
 }
 
+// DefaultFlows returns how many flows suit the machine. A flow is as fast as one core can copy, so more
+// help only where each has a thread.
+func DefaultFlows() int {
+	if runtime.GOMAXPROCS(0) >= 16 {
+		return 6
+	}
+	return 4
+}
+
 // DefaultThreads returns how many threads suit an engine whose Conns have that many flows. It leaves
 // half the cores to others, and one to the owner.
 func DefaultThreads(flows int) int { return max(0, min(flows, runtime.GOMAXPROCS(0)/2-1)) }
