@@ -48,7 +48,7 @@ class Lane {
                              signature(kAllGather, bytes, pieces.stride, dst.offset));
     if (bytes <= w_.small_bytes)
       return keep(call, {dst, src, pieces.stride, 0, static_cast<uint32_t>(bytes), -1});
-    return outcome(call.enter() && detail::gather_slices(call, dst, src, pieces) && call.leave());
+    return outcome(call.enter() && detail::gather_slices(call, dst, src, pieces));
   }
 
   // Every member has `bytes` for every other. In place, `dst` is `src`.

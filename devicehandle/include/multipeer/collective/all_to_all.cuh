@@ -20,8 +20,8 @@ struct Counts {
 namespace detail {
 
 template <class Group>
-MULTIPEER_FN bool all_to_all_large(Call<Group>& call, Place dst, Place src, size_t bytes,
-                                   size_t stride) {
+MULTIPEER_OUTLINE bool all_to_all_large(Call<Group> call, Place dst, Place src, size_t bytes,
+                                        size_t stride) {
   const Place home = dst + call.rank * stride;
   if (!call.enter()) return false;
   if (dst.here() != src.here()) {
@@ -61,6 +61,7 @@ constexpr uint64_t kTooMany = ~uint64_t{0};
 // The sum of the first `n` counts, or kTooMany.
 MULTIPEER_FN uint64_t sum_of(const uint64_t* counts, int n) {
   uint64_t sum = 0;
+  MULTIPEER_NO_UNROLL
   for (int i = 0; i < n; ++i) sum = counts[i] > kTooMany - sum ? kTooMany : sum + counts[i];
   return sum;
 }
@@ -80,8 +81,9 @@ MULTIPEER_FN bool all_to_all_v(Call<Group>& call, Place dst, Place src, const Co
     return fits ? sum_of(theirs, peer) : kTooMany;
   };
   if (!trade_words(call, kOffsets, answer)) return false;
+  MULTIPEER_NO_UNROLL
   for (int peer = 0; peer < call.size; ++peer) fits &= offsets[peer] != kTooMany;
-  if (!fits) return call.meet();
+  if (!fits) return true;
 
   const auto part_for = [&](int peer) {
     const size_t bytes = counts.send[peer] * counts.element_bytes;

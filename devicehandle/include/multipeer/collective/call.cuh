@@ -27,6 +27,9 @@ MULTIPEER_FN Parcel parcel(Place to, Place from, size_t bytes) {
 
 // Every method but the accessors is for the whole group, and returns to all threads whether the
 // transport still works. Whatever goes wrong between two steps fails it: the others would wait.
+//
+// Steps and puts are many, so their code is out of line. What is out of line takes a copy of the
+// call or of its values, as a reference would move the caller's from registers to memory.
 template <class Group>
 class Call {
  public:
@@ -41,7 +44,7 @@ class Call {
         signature_(static_cast<uint32_t>(signature * 0x9e3779b97f4a7c15 >> 48)),
         counters_(*home()) {}
 
-  const Group& group;
+  const Group group;
   const Workspace& w;
   const int rank, size;
 
@@ -63,9 +66,7 @@ class Call {
   }
   MULTIPEER_FN Place stage() const { return slot(2, 0); }
 
-  MULTIPEER_FN Channel channel(int peer) const {
-    return w.team.peer(peer).channel(lane_ % w.team.channels());
-  }
+  MULTIPEER_FN Channel channel(int peer) const { return channel_to(w, lane_, peer); }
 
   // After a barrier that follows every thread's construction.
   MULTIPEER_FN void count_small_call() {
@@ -74,7 +75,7 @@ class Call {
   }
 
   // A barrier for the group.
-  MULTIPEER_FN bool agree(Status mine) const { return group.all(mine || w.team.abort(mine)); }
+  MULTIPEER_FN bool agree(Status mine) const { return agree(group, w, mine); }
 
   // Deals the members out to the threads, and calls `f(member)` until it fails.
   template <class F>
@@ -87,36 +88,20 @@ class Call {
   }
 
   // One step of all members. Each then sees what the others have stored or delivered to it.
-  MULTIPEER_FN bool meet() {
-    group.sync();
-    ++counters_.steps;
-    if (group.is_leader()) home()->steps = counters_.steps;
-    return agree(trade_flags(w, lane_ % w.team.channels(), word(kFlags, 0).offset, group.rank(),
-                             group.size(), counters_.steps << 16 | signature_));
-  }
+  MULTIPEER_FN bool meet() { return step(false); }
 
   // The first step: every member's input is ready, its output may be written, and it is making the
   // same call. One that is already a step ahead has found that of all.
-  MULTIPEER_FN bool enter() {
-    return meet() && agree(for_members([&](int peer) -> Status {
-             if (peer == rank) return Code::ok;
-             uint64_t flag = 0;
-             const Status read =
-                 w.team.peer(peer).read_flag(w.window, word(kFlags, peer).offset, flag);
-             return read && flag >> 16 == counters_.steps && (flag & 0xffff) != signature_
-                        ? Code::mismatch
-                        : read;
-           }));
-  }
+  MULTIPEER_FN bool enter() { return step(true); }
 
   // Frees the sources of earlier deliveries.
-  MULTIPEER_FN bool flush() const { return w.domains == 1 || agree(w.team.flush(group)); }
+  MULTIPEER_FN bool flush() const { return w.domains == 1 || flush_team(group, w); }
 
   // The last step: the output is whole, and no one reads the input any more.
   MULTIPEER_FN bool leave() { return flush() && meet(); }
 
   MULTIPEER_FN bool put(int peer, const Parcel& p) const {
-    return p.bytes == 0 || agree(put_parcel(group, channel(peer), p));
+    return p.bytes == 0 || agree(put_parcel(group, w, lane_, peer, p));
   }
 
   // Puts `parcel_for(member)` to each. The group copies to mapped ones, each rank starting at
@@ -128,7 +113,7 @@ class Call {
           const Parcel p = parcel_for(peer);
           return p.bytes == 0 || w.seats()[peer].workspace
                      ? Status()
-                     : put_parcel(this_thread(), channel(peer), p);
+                     : put_parcel(this_thread(), w, lane_, peer, p);
         }))) {
       return false;
     }
@@ -145,25 +130,57 @@ class Call {
     return reinterpret_cast<Counters*>(w.window.data() + start_);
   }
 
+  static MULTIPEER_FN Channel channel_to(const Workspace& w, uint32_t lane, int peer) {
+    return w.team.peer(peer).channel(lane % w.team.channels());
+  }
+
+  static MULTIPEER_COLD bool abort(const Workspace& w, Status cause) {
+    return static_cast<bool>(w.team.abort(cause));
+  }
+
+  static MULTIPEER_FN bool agree(const Group& group, const Workspace& w, Status mine) {
+    return group.all(MULTIPEER_LIKELY(mine) || abort(w, mine));
+  }
+
+  static MULTIPEER_OUTLINE bool flush_team(Group group, const Workspace& w) {
+    return agree(group, w, w.team.flush(group));
+  }
+
   template <class G>
-  static MULTIPEER_OUTLINE Status put_parcel(G g, Channel channel, Parcel p) {
-    return channel.put_async(g, *p.to, p.to_offset, *p.from, p.from_offset, p.bytes);
+  static MULTIPEER_OUTLINE Status put_parcel(G g, const Workspace& w, uint32_t lane, int peer,
+                                             Parcel p) {
+    return channel_to(w, lane, peer)
+        .put_async(g, *p.to, p.to_offset, *p.from, p.from_offset, p.bytes);
+  }
+
+  MULTIPEER_FN bool step(bool compares) {
+    group.sync();
+    ++counters_.steps;
+    if (group.is_leader()) home()->steps = counters_.steps;
+    return agree(trade_flags(w, lane_, word(kFlags, 0).offset, group.rank(), group.size(),
+                             counters_.steps << 16 | signature_, compares));
   }
 
   // Sets this rank's flag at members first, first + stride, ... and waits for theirs.
-  static MULTIPEER_OUTLINE Status trade_flags(const Workspace& w, uint32_t channel, size_t flags,
-                                              int first, int stride, uint64_t value) {
+  static MULTIPEER_OUTLINE Status trade_flags(const Workspace& w, uint32_t lane, size_t flags,
+                                              int first, int stride, uint64_t value,
+                                              bool compares) {
     const int rank = w.team.rank();
     Status status;
-    for (int peer = first; status && peer < w.team.size(); peer += stride) {
-      if (peer != rank)
-        status = w.team.peer(peer).channel(channel).set_flag(this_thread(), w.window,
-                                                             flags + 8 * rank, value);
+    MULTIPEER_NO_UNROLL
+    for (int i = first; status && i < w.team.size(); i += stride) {
+      if (i != rank)
+        status = channel_to(w, lane, i).set_flag(this_thread(), w.window, flags + 8 * rank, value);
     }
-    for (int peer = first; status && peer < w.team.size(); peer += stride) {
-      if (peer != rank)
-        status = w.team.peer(peer).wait_flag(this_thread(), w.window, flags + 8 * peer, Compare::ge,
-                                             value >> 16 << 16);
+    MULTIPEER_NO_UNROLL
+    for (int i = first; status && i < w.team.size(); i += stride) {
+      if (i == rank) continue;
+      const Peer peer = w.team.peer(i);
+      uint64_t flag = value;
+      status =
+          peer.wait_flag(this_thread(), w.window, flags + 8 * i, Compare::ge, value >> 16 << 16);
+      if (status && compares) status = peer.read_flag(w.window, flags + 8 * i, flag);
+      if (flag >> 16 == value >> 16 && flag != value) return Code::mismatch;
     }
     return status;
   }

@@ -23,22 +23,22 @@ struct Slices {
 };
 
 // The address of a place at the i-th member of this rank's domain.
-template <class Group>
-MULTIPEER_FN char* neighbours(const Call<Group>& call, int i, Place place, size_t bytes) {
-  return call.w.team.peer(call.w.member(call.domain(), i))
+MULTIPEER_OUTLINE char* neighbour(const Workspace& w, int i, Place place, size_t bytes) {
+  return w.team.peer(w.member(w.seats()[w.team.rank()].domain, i))
       .pointer(place.window, place.offset, bytes);
 }
 
 // Copies to every member of the domain, reading once.
 template <class Group>
-MULTIPEER_FN bool spread(const Call<Group>& call, Place dst, Place src, size_t bytes) {
+MULTIPEER_OUTLINE bool spread(Call<Group> call, Place dst, Place src, size_t bytes) {
   const int members = call.w.domain_size(call.domain()), mine = call.w.seats()[call.rank].index;
   const int others = members - (dst.here() == src.here());
   const auto index = [&](int i) { return (mine + 1 + i) % members; };
   if ((dst.offset | src.offset) % sizeof(Chunk) == 0 && bytes % sizeof(int32_t) == 0) {
-    return others == 0 || combine<int32_t>(
-                              call, Op::sum, 1, [&](int) { return src.here(); }, others,
-                              [&](int i) { return neighbours(call, index(i), dst, bytes); }, bytes);
+    return others == 0 ||
+           combine<int32_t>(
+               call, Op::sum, 1, [&](int) { return src.here(); }, others,
+               [&](int i) { return neighbour(call.w, index(i), dst, bytes); }, bytes);
   }
   for (int i = 0; i < others; ++i) {
     if (!call.put(call.w.member(call.domain(), index(i)), parcel(dst, src, bytes))) return false;
@@ -51,24 +51,25 @@ MULTIPEER_FN bool is_deputy(const Call<Group>& call, int member, int of) {
   return call.w.deputy(call.w.seats()[member].domain, of) == member;
 }
 
-// Gives every member's slice to all, from `mine`. A step must follow.
+// Gives every member's slice to all, from `mine`, and ends the call.
 template <class Group>
-MULTIPEER_FN bool gather_slices(Call<Group>& call, Place dst, Place mine, const Slices& slices) {
+MULTIPEER_OUTLINE bool gather_slices(Call<Group> call, Place dst, Place mine, Slices slices) {
   const Place home = dst + slices.offset(call.rank);
   const size_t bytes = slices.size(call.rank);
-  if (call.w.domains == 1) return spread(call, home, mine, bytes);
+  if (call.w.domains == 1) return spread(call, home, mine, bytes) && call.leave();
 
   const auto to_deputies = [&](int peer) {
     return parcel(home, mine, peer != call.rank && is_deputy(call, peer, call.rank) ? bytes : 0);
   };
   if (!call.deliver(to_deputies) || !call.meet()) return false;
+  MULTIPEER_NO_UNROLL
   for (int owner = 0; owner < call.size; ++owner) {
     const Place slice = dst + slices.offset(owner);
     if (is_deputy(call, call.rank, owner) &&
         !spread(call, slice, owner == call.rank ? mine : slice, slices.size(owner)))
       return false;
   }
-  return true;
+  return call.leave();
 }
 
 // Reduces the domain's slices into `targets` buffers.
@@ -77,7 +78,7 @@ MULTIPEER_FN bool reduce_domain(const Call<Group>& call, Op op, Place src, size_
                                 int targets, const Target& target) {
   return combine<T>(
       call, op, call.w.domain_size(call.domain()),
-      [&](int i) { return neighbours(call, i, src, bytes); }, targets, target, bytes);
+      [&](int i) { return neighbour(call.w, i, src, bytes); }, targets, target, bytes);
 }
 
 // Leaves this rank's slice of the result at `mine`, across domains. In each round a deputy reduces
@@ -115,17 +116,17 @@ MULTIPEER_FN bool reduce_across(Call<Group>& call, Op op, Place mine, Place src,
 
 // Without `to_all`, `dst` gets this rank's slice alone.
 template <class T, class Group>
-MULTIPEER_FN bool reduce_large(Call<Group>& call, Op op, Place dst, Place src, const Slices& slices,
-                               bool to_all) {
+MULTIPEER_OUTLINE bool reduce_large(Call<Group> call, Op op, Place dst, Place src, Slices slices,
+                                    bool to_all) {
   const size_t offset = slices.offset(call.rank), bytes = slices.size(call.rank);
   const Place mine = dst + (to_all ? offset : 0);
   if (!call.enter()) return false;
   if (call.w.domains > 1) {
     return reduce_across<T>(call, op, mine, src, slices) &&
-           (!to_all || gather_slices(call, dst, mine, slices)) && call.leave();
+           (to_all ? gather_slices(call, dst, mine, slices) : call.leave());
   }
   const auto target = [&](int i) {
-    return neighbours(call, (call.rank + i) % call.size, mine, bytes);
+    return neighbour(call.w, (call.rank + i) % call.size, mine, bytes);
   };
   return reduce_domain<T>(call, op, src + offset, bytes, to_all ? call.size : 1, target) &&
          call.leave();
@@ -133,7 +134,8 @@ MULTIPEER_FN bool reduce_large(Call<Group>& call, Op op, Place dst, Place src, c
 
 // The root deals out slices, and all gather them.
 template <class Group>
-MULTIPEER_FN bool broadcast_large(Call<Group>& call, Place dst, Place src, size_t bytes, int root) {
+MULTIPEER_OUTLINE bool broadcast_large(Call<Group> call, Place dst, Place src, size_t bytes,
+                                       int root) {
   const Slices slices = Slices::of(bytes, call.size);
   const auto deal = [&](int peer) {
     return parcel(dst + slices.offset(peer), src + slices.offset(peer),
@@ -141,8 +143,7 @@ MULTIPEER_FN bool broadcast_large(Call<Group>& call, Place dst, Place src, size_
   };
   return call.enter() && (call.rank != root || call.deliver(deal)) && call.meet() &&
          gather_slices(call, dst, (call.rank == root ? src : dst) + slices.offset(call.rank),
-                       slices) &&
-         call.leave();
+                       slices);
 }
 
 }  // namespace multipeer::collective::detail

@@ -87,19 +87,34 @@ struct Reduce {
   }
 };
 
-// A trade in packets, for members that are all mapped. It needs no fence.
-template <class Group>
+// A packet's tag is 16 bits of the call's signature, and a count that comes round after this many.
+constexpr uint32_t kCallsPerLap = 0x8000;
+
+// A trade in packets, for members that are all mapped. It needs no fence. The packets of kBatch
+// members make the trip from memory together.
+template <int kBatch, class Group>
 class PacketTrade {
  public:
-  // A packet's tag is 16 bits of the call's signature, and a count that comes round after this
-  // many.
-  static constexpr uint32_t kCallsPerLap = 0x8000;
-
   MULTIPEER_FN PacketTrade(const Call<Group>& call, const Trade& trade)
       : call_(call),
         trade_(trade),
         slots_(call.slot(call.small_calls() % 2, 0).offset),
         tag_(call.signature() << 16 | kCallsPerLap | call.small_calls() % kCallsPerLap) {}
+
+  template <class Sink>
+  MULTIPEER_FN Status run(Sink& sink) const {
+    const uint32_t first = 8 * call_.group.rank(), stride = 8 * call_.group.size();
+    MULTIPEER_NO_UNROLL
+    for (uint32_t at = first; at < trade_.bytes; at += stride) send(at);
+    MULTIPEER_NO_UNROLL
+    for (uint32_t at = first; at < trade_.bytes; at += stride) {
+      if (const Status came = receive(at, sink); !MULTIPEER_LIKELY(came)) return came;
+    }
+    return Code::ok;
+  }
+
+ private:
+  static constexpr uint32_t kBriefPolls = 64;
 
   // A member with nothing to say still sends one packet.
   MULTIPEER_FN void send(uint32_t at) const {
@@ -108,15 +123,15 @@ class PacketTrade {
     const size_t offset = slot_offset(call_.rank, at);
     Packet packet(speaks ? word_for(0, at) : 0, tag_);
     MULTIPEER_NO_UNROLL
-    for (int first = 0; first < call_.size; first += kBatch) {
+    for (int first = 0; first < batches_end(); first += kBatch) {
       char* bases[kBatch] = {};
       MULTIPEER_UNROLL
       for (int k = 0; k < kBatch; ++k) {
-        if (first + k < call_.size) bases[k] = call_.w.seats()[first + k].workspace;
+        if (is_peer(first + k)) bases[k] = call_.w.seats()[first + k].workspace;
       }
       MULTIPEER_UNROLL
       for (int k = 0; k < kBatch; ++k) {
-        if (first + k >= call_.size) break;
+        if (!is_peer(first + k)) continue;
         if (trade_.src_stride != 0) packet = Packet(word_for(first + k, at), tag_);
         packet.store(reinterpret_cast<Packet*>(bases[k] + offset));
       }
@@ -125,31 +140,33 @@ class PacketTrade {
 
   template <class Sink>
   MULTIPEER_FN Status receive(uint32_t at, Sink& sink) const {
+    const uint64_t own = trade_.bytes_from(call_.rank) ? word_for(call_.rank, at) : 0;
     MULTIPEER_NO_UNROLL
-    for (int first = 0; first < call_.size; first += kBatch) {
+    for (int first = 0; first < batches_end(); first += kBatch) {
       Packet got[kBatch];
       for (uint32_t polls = 0; !MULTIPEER_LIKELY(poll(first, at, got));) {
         if (++polls < kBriefPolls) continue;
         for (int i = first; i < smaller(first + kBatch, call_.size); ++i) {
-          if (const Status came =
-                  expects(i, at) ? await(call_.w.team.peer(i), packet_at(i, at), tag_) : Status();
-              !came)
-            return came;
+          if (!expects(i, at)) continue;
+          const Status came = await(call_.w.team.peer(i), packet_at(i, at), tag_);
+          if (!came) return came;
         }
       }
       MULTIPEER_UNROLL
       for (int k = 0; k < kBatch; ++k) {
-        if (first + k >= call_.size) break;
-        sink.take(first + k, at, got[k].data());
+        if (first + k < call_.size)
+          sink.take(first + k, at, first + k == call_.rank ? own : got[k].data());
       }
     }
     sink.finish(at);
     return Code::ok;
   }
 
- private:
-  static constexpr int kBatch = 8;  // members whose packets make the trip from memory together
-  static constexpr uint32_t kBriefPolls = 64;
+  // Smaller batches are chosen only if one holds all members.
+  MULTIPEER_FN int batches_end() const { return kBatch < 8 ? 1 : call_.size; }
+  MULTIPEER_FN bool is_peer(int member) const {
+    return (member < call_.size) & (member != call_.rank);
+  }
 
   MULTIPEER_FN size_t slot_offset(int member, uint32_t at) const {
     return slots_ + 2 * (member * call_.w.small_bytes + at);
@@ -158,7 +175,7 @@ class PacketTrade {
     return reinterpret_cast<const Packet*>(call_.w.window.data() + slot_offset(member, at));
   }
   MULTIPEER_FN bool expects(int member, uint32_t at) const {
-    return (member < call_.size) & (at == 0 || trade_.bytes_from(member) != 0);
+    return is_peer(member) & (at == 0 || trade_.bytes_from(member) != 0);
   }
   MULTIPEER_FN uint64_t word_for(int member, uint32_t at) const {
     return load_word(trade_.src.here() + member * trade_.src_stride + at, trade_.bytes - at);
@@ -201,8 +218,8 @@ MULTIPEER_OUTLINE bool wipe_slots(Group group, const Workspace& w, uint32_t lane
 
 // With network peers, a slot's first half takes what arrives and its second what is to be sent. So
 // no put need be awaited.
-template <class Group, class Sink>
-MULTIPEER_FN bool trade_by_puts(Call<Group>& call, const Trade& trade, const Sink& sink) {
+template <class Group>
+MULTIPEER_OUTLINE bool trade_by_puts(Call<Group> call, Trade trade) {
   const uint32_t half = call.small_calls() % 2, bytes = trade.bytes_from(call.rank);
   const auto outgoing = [&](int peer) {
     return call.slot(half, trade.src_stride ? peer : 0) + call.w.small_bytes;
@@ -211,9 +228,9 @@ MULTIPEER_FN bool trade_by_puts(Call<Group>& call, const Trade& trade, const Sin
     if (!call.put(call.rank, parcel(outgoing(i), trade.src + i * trade.src_stride, bytes)))
       return false;
   }
-  return call.deliver(
-             [&](int peer) { return parcel(call.slot(half, call.rank), outgoing(peer), bytes); }) &&
-         call.enter() && sink.take_slots(call, half) && call.group.all(true);
+  return call.deliver([&](int peer) {
+    return parcel(call.slot(half, call.rank), outgoing(peer), bytes);
+  }) && call.enter();
 }
 
 template <class Group, class Sink>
@@ -221,17 +238,14 @@ MULTIPEER_FN bool trade_small(Call<Group>& call, const Trade& trade, Sink sink) 
   const Group& group = call.group;
   if (!MULTIPEER_LIKELY(group.all(call.w.team.healthy()))) return false;
   call.count_small_call();
-  if (!MULTIPEER_LIKELY(call.w.domains == 1)) return trade_by_puts(call, trade, sink);
+  if (!MULTIPEER_LIKELY(call.w.domains == 1))
+    return trade_by_puts(call, trade) && sink.take_slots(call, call.small_calls() % 2);
 
-  const PacketTrade<Group> packets(call, trade);
-  MULTIPEER_NO_UNROLL
-  for (uint32_t at = 8 * group.rank(); at < trade.bytes; at += 8 * group.size()) packets.send(at);
-  Status status;
-  MULTIPEER_NO_UNROLL
-  for (uint32_t at = 8 * group.rank(); status && at < trade.bytes; at += 8 * group.size())
-    status = packets.receive(at, sink);
+  const Status status = call.size <= 2   ? PacketTrade<2, Group>(call, trade).run(sink)
+                        : call.size <= 4 ? PacketTrade<4, Group>(call, trade).run(sink)
+                                         : PacketTrade<8, Group>(call, trade).run(sink);
   if (!MULTIPEER_LIKELY(call.agree(status))) return false;
-  return MULTIPEER_LIKELY(call.small_calls() % packets.kCallsPerLap != 0) ||
+  return MULTIPEER_LIKELY(call.small_calls() % kCallsPerLap != 0) ||
          wipe_slots(group, call.w, call.lane());
 }
 

@@ -1,0 +1,147 @@
+// Routing: one block counts the choices, and all ranks work out where each token goes.
+#pragma once
+
+#include "experts.cuh"
+
+namespace multipeer::collective::experts {
+
+class Router {
+ public:
+  MULTIPEER_FN Router(const Communicator& comm, const Layer& layer, const Batch& batch)
+      : comm_(comm),
+        layer_(layer),
+        batch_(batch),
+        members_(comm.team().size()),
+        rank_(comm.team().rank()),
+        stride_(layer.bucket_stride(members_)),
+        tokens_(static_cast<uint32_t>(batch.tokens)),
+        length_(run_length(tokens_)),
+        runs_((tokens_ + length_ - 1) / length_) {}
+
+  // The all-gather also tells that every rank has finished with the last batch.
+  MULTIPEER_FN void run() const {
+    for_each(block_, runs_ * stride_, [&](uint32_t i) { layer_.histogram[i] = 0; });
+    block_.sync();
+    for_each(block_, 2 * runs_,
+             [&](uint32_t i) { i < runs_ ? count_experts(i) : count_ranks(i - runs_); });
+    block_.sync();
+    for_each(block_, stride_, [&](uint32_t bucket) { sum_runs(bucket); });
+    const Place all{layer_.window, layer_.counts};
+    const size_t bytes = stride_ * sizeof(uint32_t);
+    const Status shared = comm_.lane(0).all_gather(block_, all, all + rank_ * bytes, bytes);
+    if (shared) {
+      for_each(block_, stride_, [&](uint32_t bucket) { sum_ranks(bucket); });
+      block_.sync();
+      for_each(block_, members_, [&](uint32_t member) { line_up(member); });
+      block_.sync();
+    }
+    if (block_.is_leader())
+      *layer_.summary = shared ? summarise() : Summary{shared.code(), 0, 0, 0, 0};
+    block_.sync();
+    const bool moves = layer_.summary->status == Code::ok;
+    for_each(block_, layer_.experts_per_rank + 1, [&](uint32_t i) { layer_.offsets[i] *= moves; });
+  }
+
+ private:
+  MULTIPEER_FN uint32_t bad_bucket() const { return layer_.experts + members_; }
+  MULTIPEER_FN uint32_t* counts(int member) const {
+    return layer_.local<uint32_t>(layer_.counts) + member * stride_;
+  }
+  MULTIPEER_FN uint32_t* totals() const { return layer_.starts + stride_; }
+  MULTIPEER_FN bool is_expert(int64_t id) const {
+    return static_cast<uint64_t>(id) < layer_.experts;
+  }
+
+  MULTIPEER_FN uint32_t first_choice(uint32_t run) const {
+    return (run * length_ < tokens_ ? run * length_ : tokens_) * layer_.top_k;
+  }
+
+  MULTIPEER_FN void count_experts(uint32_t run) const {
+    uint32_t* buckets = layer_.histogram + run * stride_;
+    for (uint32_t i = first_choice(run); i < first_choice(run + 1); ++i) {
+      const int64_t id = batch_.ids[i];
+      if (id != -1) layer_.places[i] = buckets[is_expert(id) ? id : bad_bucket()]++;
+    }
+  }
+
+  MULTIPEER_FN void count_ranks(uint32_t run) const {
+    uint32_t* buckets = layer_.histogram + run * stride_ + layer_.experts;
+    uint32_t* places = layer_.places + tokens_ * layer_.top_k;
+    for (uint32_t token = first_choice(run); token < first_choice(run + 1); token += layer_.top_k) {
+      for (uint32_t i = token; i < token + layer_.top_k; ++i) {
+        if (!is_expert(batch_.ids[i])) continue;
+        const uint32_t rank = static_cast<uint32_t>(batch_.ids[i]) / layer_.experts_per_rank;
+        bool repeated = false;
+        for (uint32_t j = token; j < i; ++j) {
+          repeated |= static_cast<uint64_t>(batch_.ids[j]) - rank * layer_.experts_per_rank <
+                      layer_.experts_per_rank;
+        }
+        places[i] = repeated ? kRepeated : buckets[rank]++;
+      }
+    }
+  }
+
+  // Leaves in each run's bucket the count of the runs before it.
+  MULTIPEER_FN void sum_runs(uint32_t bucket) const {
+    constexpr uint32_t kBatch = 16;  // loads in flight
+    uint32_t sum = 0;
+    for (uint32_t first = 0; first < runs_; first += kBatch) {
+      uint32_t* cells = layer_.histogram + first * stride_ + bucket;
+      uint32_t held[kBatch];
+      MULTIPEER_UNROLL
+      for (uint32_t k = 0; k < kBatch; ++k) held[k] = first + k < runs_ ? cells[k * stride_] : 0;
+      MULTIPEER_UNROLL
+      for (uint32_t k = 0; k < kBatch; ++k) {
+        if (first + k < runs_) cells[k * stride_] = sum;
+        sum += held[k];
+      }
+    }
+    counts(rank_)[bucket] = sum;
+  }
+
+  MULTIPEER_FN void sum_ranks(uint32_t bucket) const {
+    uint32_t before = 0, all = 0;
+    for (int member = 0; member < members_; ++member) {
+      const uint32_t count = counts(member)[bucket];
+      before += member < rank_ ? count : 0;
+      all += count;
+    }
+    layer_.starts[bucket] = before;
+    totals()[bucket] = all;
+  }
+
+  // Puts a member's experts end to end. Their sum replaces its total of tokens, unless it is this
+  // rank.
+  MULTIPEER_FN void line_up(uint32_t member) const {
+    const bool own = member == static_cast<uint32_t>(rank_);
+    uint32_t sum = 0;
+    for (uint32_t i = 0; i < layer_.experts_per_rank; ++i) {
+      const uint32_t expert = member * layer_.experts_per_rank + i;
+      if (own) layer_.offsets[i] = sum;
+      if (expert >= layer_.experts) continue;
+      layer_.starts[expert] += sum;
+      sum += totals()[expert];
+    }
+    (own ? layer_.offsets[layer_.experts_per_rank] : totals()[layer_.experts + member]) = sum;
+  }
+
+  MULTIPEER_FN Summary summarise() const {
+    const uint32_t own = layer_.offsets[layer_.experts_per_rank],
+                   *by_rank = totals() + layer_.experts;
+    uint32_t needed = own;
+    for (int member = 0; member < members_; ++member)
+      needed = by_rank[member] > needed ? by_rank[member] : needed;
+    if (totals()[bad_bucket()] != 0) return {Code::bad_argument, 0, 0, 0, needed};
+    if (needed > layer_.capacity) return {Code::no_room, 0, 0, 0, needed};
+    return {Code::ok, tokens_, by_rank[rank_], own, needed};
+  }
+
+  const Block block_;
+  const Communicator& comm_;
+  const Layer& layer_;
+  const Batch& batch_;
+  const int members_, rank_;
+  const uint32_t stride_, tokens_, length_, runs_;
+};
+
+}  // namespace multipeer::collective::experts

@@ -1,0 +1,60 @@
+package collective
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/devicehandle"
+	"github.com/multipeer/multipeer/transport"
+)
+
+var errOverlap = errors.New("input and output overlap, other than as the call allows in place")
+
+// A Place is where a buffer starts in every member's part of a window. Any offset works, and multiples
+// of 16 are fastest.
+type Place struct {
+	Window *transport.Window
+	Offset int
+}
+
+func (p Place) ptr() device.Ptr { return p.Window.Ptr().Add(p.Offset) }
+
+// A buffer is a call's input or output: one piece, or one for each member.
+type buffer struct {
+	Place
+	pieces int
+}
+
+// check returns an error unless the window has room for pieces of count elements of that size.
+func (b buffer) check(role string, count, size int) error {
+	switch {
+	case b.Window == nil:
+		return fmt.Errorf("the %s has no window", role)
+	case b.Window.Handle() == devicehandle.Window{}:
+		return fmt.Errorf("the %s's window has been freed", role)
+	case b.Offset < 0 || b.Offset > b.Window.Size():
+		return fmt.Errorf("the %s's offset, %d, lies outside a window of %d bytes", role, b.Offset, b.Window.Size())
+	case count < 0 || count > (b.Window.Size()-b.Offset)/size/b.pieces:
+		return fmt.Errorf("the %s, %d x %d elements of %d bytes at offset %d, does not fit a window of %d bytes",
+			role, b.pieces, count, size, b.Offset, b.Window.Size())
+	}
+	return nil
+}
+
+// checkApart returns an error if buffers with pieces of that size overlap, unless the call is in place:
+// they are the same, or one is the rank's own piece of the other.
+func checkApart(dst, src buffer, bytes, rank int) error {
+	first, second := dst, src
+	if first.pieces < second.pieces {
+		first, second = second, first
+	}
+	inPlace := first.ptr()
+	if second.pieces < first.pieces {
+		inPlace = inPlace.Add(rank * bytes)
+	}
+	if at := second.ptr(); at != inPlace && at < first.ptr().Add(first.pieces*bytes) && first.ptr() < at.Add(second.pieces*bytes) {
+		return errOverlap
+	}
+	return nil
+}

@@ -1,0 +1,133 @@
+package collective
+
+import (
+	"bytes"
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/ranktest"
+	"github.com/multipeer/multipeer/topology"
+	"github.com/multipeer/multipeer/transport"
+)
+
+// A rig is one rank's communicator, with a stream and a window.
+type rig struct {
+	*ranktest.Rank
+	*Communicator
+	t      *transport.MultiPeerTransport
+	stream *device.Stream
+	data   *transport.Window
+}
+
+// newRig is collective. Few blocks let all ranks fit one GPU with room to spare.
+func newRig(r *ranktest.Rank, team *transport.Team, windowBytes int) *rig {
+	g := &rig{Rank: r, t: team.Transport()}
+	var err error
+	g.stream, err = g.t.Device().NewStream()
+	require.NoError(r, err)
+	g.data, err = g.t.NewWindow(r.Ctx, windowBytes)
+	require.NoError(r, err)
+	g.Communicator, err = New(r.Ctx, team, Options{Blocks: 3})
+	require.NoError(r, err)
+	// Freeing waits for the kernels of other ranks in the process, which may wait for this one's.
+	r.Cleanup(func() {
+		if !r.Failed() {
+			_ = g.t.Barrier(r.Ctx) // some tests fail their transport
+		}
+	})
+	return g
+}
+
+func (g *rig) at(offset int) Place { return Place{g.data, offset} }
+
+func (g *rig) write(offset int, data []byte) {
+	require.NoError(g, g.t.Device().Write(g.at(offset).ptr(), data))
+}
+
+func (g *rig) read(offset, n int) []byte {
+	data := make([]byte, n)
+	require.NoError(g, g.t.Device().Read(data, g.at(offset).ptr()))
+	return data
+}
+
+// wait requires that a call was queued, and that all on the stream then succeeded.
+func (g *rig) wait(queued error) {
+	g.Helper()
+	require.NoError(g, queued)
+	require.NoError(g, g.stream.Sync(g.Ctx))
+	require.NoError(g, g.t.Err())
+}
+
+func (g *rig) start(tr trial) error {
+	dst, src := tr.offsets(g.team.Rank())
+	switch tr.call {
+	case broadcast:
+		return g.Broadcast(g.stream, g.at(dst), g.at(src), tr.bytes, tr.root)
+	case allGather:
+		return g.AllGather(g.stream, g.at(dst), g.at(src), tr.bytes)
+	case allToAll:
+		return g.AllToAll(g.stream, g.at(dst), g.at(src), tr.bytes)
+	case allReduce:
+		return g.AllReduce(g.stream, g.at(dst), g.at(src), tr.bytes/tr.t.Size(), tr.t, tr.op)
+	}
+	return g.ReduceScatter(g.stream, g.at(dst), g.at(src), tr.bytes/tr.t.Size(), tr.t, tr.op)
+}
+
+// arm writes a trial's input. It returns a check that the output is right, and all around it untouched.
+func (g *rig) arm(tr trial) (check func()) {
+	rank, members := g.team.Rank(), g.team.Size()
+	dst, src := tr.offsets(rank)
+	image := bytes.Repeat([]byte{0xa5}, min(max(tr.dst, tr.src)+members*tr.bytes+line, g.data.Size()))
+	copy(image[src:], tr.input(rank, members))
+	g.write(0, image)
+	return func() {
+		g.Helper()
+		copy(image[dst:], tr.output(rank, members))
+		requireSame(g.T, image, g.read(0, len(image)), tr)
+	}
+}
+
+func (g *rig) try(tr trial) {
+	g.Helper()
+	check := g.arm(tr)
+	g.wait(g.start(tr))
+	check()
+}
+
+// requireSame spares the reader a comparison of megabytes.
+func requireSame(t *testing.T, want, got []byte, about any) {
+	t.Helper()
+	if bytes.Equal(want, got) {
+		return
+	}
+	at := 0
+	for want[at] == got[at] {
+		at++
+	}
+	end := min(at+16, len(want))
+	require.Equal(t, want[at:end], got[at:end], "at offset %d: %v", at, about)
+}
+
+// onHosts returns a job whose rank i is on the pretended host hosts[i].
+func onHosts(hosts string) ranktest.Job {
+	job := ranktest.Job{Ranks: len(hosts), Mode: ranktest.Goroutines, Paths: ranktest.Mapped}
+	if len(slices.Compact([]byte(hosts))) > 1 {
+		job.Paths = ranktest.Mixed
+		job.Config = func(rank int) transport.Config {
+			// Fewer channels than lanes, so that some share one.
+			return transport.Config{Channels: 2, Topology: topology.Settings{HostID: fmt.Sprintf("host-%c", hosts[rank])}}
+		}
+	}
+	return job
+}
+
+// onEach runs a test on every device, for each placing of ranks on hosts.
+func onEach(t *testing.T, placings []string, body func(*ranktest.Rank)) {
+	for _, hosts := range placings {
+		t.Run(hosts, func(t *testing.T) { ranktest.Everywhere(t, onHosts(hosts), body) })
+	}
+}

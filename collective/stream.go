@@ -1,0 +1,159 @@
+package collective
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	"github.com/multipeer/multipeer/device"
+)
+
+// Barrier queues a barrier. The work that each member queued before it on its stream, puts included, is
+// then visible to what follows it on any.
+//
+// Like all stream calls it returns at once, and a graph can capture it. If the call fails on the device,
+// so does the transport: see [transport.MultiPeerTransport.Err].
+func (c *Communicator) Barrier(s *device.Stream) error {
+	return c.explain("barrier", c.launch(s, c.kernels.move, 1, task{Call: barrier}))
+}
+
+// Broadcast queues a copy of the root's src to every member's dst. In place, dst is src.
+func (c *Communicator) Broadcast(s *device.Stream, dst, src Place, bytes, root int) error {
+	if root < 0 || root >= c.team.Size() {
+		return c.explain("broadcast", fmt.Errorf("the root is %d, and the team has ranks 0 to %d", root, c.team.Size()-1))
+	}
+	return c.explain("broadcast", c.queue(s, c.kernels.move, task{Call: broadcast, Root: root}, one(dst), one(src), bytes, 1))
+}
+
+// AllGather queues a copy of each member's bytes to its piece of every member's dst. In place, src is the
+// rank's own piece of dst.
+func (c *Communicator) AllGather(s *device.Stream, dst, src Place, bytes int) error {
+	return c.explain("all-gather", c.queue(s, c.kernels.move, task{Call: allGather}, c.each(dst), one(src), bytes, 1))
+}
+
+// AllToAll queues a copy of piece j of member i's src to piece i of member j's dst. Each piece has that
+// many bytes. In place, dst is src.
+func (c *Communicator) AllToAll(s *device.Stream, dst, src Place, bytes int) error {
+	return c.explain("all-to-all", c.queue(s, c.kernels.move, task{Call: allToAll}, c.each(dst), c.each(src), bytes, 1))
+}
+
+// AllReduce queues a reduction of the members' count elements into every member's dst. The result has the
+// same bits on every member and in every run. In place, dst is src.
+func (c *Communicator) AllReduce(s *device.Stream, dst, src Place, count int, t Type, op Op) error {
+	return c.explain("all-reduce", c.reduce(s, task{Call: allReduce, Op: op}, one(dst), one(src), count, t))
+}
+
+// ReduceScatter queues a reduction of piece i of the members' src into member i's dst. Each piece has count
+// elements. In place, dst is the rank's own piece of src.
+func (c *Communicator) ReduceScatter(s *device.Stream, dst, src Place, count int, t Type, op Op) error {
+	return c.explain("reduce-scatter", c.reduce(s, task{Call: reduceScatter, Op: op}, one(dst), c.each(src), count, t))
+}
+
+// Counts give the sizes of an all-to-all-v. The kernel reads them when it runs, so earlier work on the
+// stream can compute them, and a graph can be replayed with others.
+type Counts struct {
+	// Send points to a uint64 for each member: the elements for it. Received, apart from that, gets the
+	// elements from each.
+	Send, Received device.Ptr
+	// ElementBytes is the same on all members.
+	ElementBytes int
+	// Capacity is how many elements the output can take. The input can reach to the output's start, or
+	// to its window's end.
+	Capacity int
+	// Status points to a [devicehandle.Status], which gets the outcome. If some member's input or output is
+	// too short, that is NoRoom on all, Received is set and no data moves. Without a Status, NoRoom fails
+	// the transport.
+	Status device.Ptr
+}
+
+// AllToAllV queues an all-to-all whose pieces differ in size. They lie end to end in the order of ranks, in
+// input and output, which must not overlap. As the host does not know the sizes, it takes all its blocks.
+func (c *Communicator) AllToAllV(s *device.Stream, dst, src Place, counts Counts) error {
+	return c.explain("all-to-all-v", c.allToAllV(s, dst, src, counts))
+}
+
+func (c *Communicator) allToAllV(s *device.Stream, dst, src Place, counts Counts) (err error) {
+	if err := counts.check(c.team.Size()); err != nil {
+		return err
+	}
+	if err := cmp.Or(one(dst).check("output", counts.Capacity, counts.ElementBytes), one(src).check("input", 0, 1)); err != nil {
+		return err
+	}
+	switch gap := int(dst.ptr() - src.ptr()); {
+	case gap <= 0 && -gap < counts.Capacity*counts.ElementBytes:
+		return errOverlap
+	case gap > 0 && gap < src.Window.Size()-src.Offset: // the input ends where the output starts
+		if src.Window, err = src.Window.Slice(0, src.Offset+gap); err != nil {
+			return err
+		}
+	}
+	work := task{
+		Call: allToAllV, Bytes: counts.ElementBytes,
+		Send: counts.Send, Received: counts.Received, Capacity: counts.Capacity, Status: counts.Status,
+	}
+	return c.launch(s, c.kernels.move, c.Lanes(), work.between(dst, src))
+}
+
+func (n *Counts) check(members int) error {
+	switch {
+	case n.Send == 0 || n.Received == 0 || (n.Send|n.Received)%8 != 0 || n.Status%4 != 0:
+		return errors.New("Counts.Send and Counts.Received must be set, and all its addresses aligned")
+	case n.Send < n.Received.Add(8*members) && n.Received < n.Send.Add(8*members):
+		return errors.New("Counts.Send and Counts.Received overlap")
+	case n.ElementBytes < 1:
+		return fmt.Errorf("Counts.ElementBytes is %d; it must be at least 1", n.ElementBytes)
+	}
+	return nil
+}
+
+func one(p Place) buffer                    { return buffer{p, 1} }
+func (c *Communicator) each(p Place) buffer { return buffer{p, c.team.Size()} }
+
+func (t task) between(dst, src Place) task {
+	t.Dst, t.DstOffset, t.Src, t.SrcOffset = dst.Window.Handle(), dst.Offset, src.Window.Handle(), src.Offset
+	return t
+}
+
+func (c *Communicator) reduce(s *device.Stream, work task, dst, src buffer, count int, t Type) error {
+	switch size := t.Size(); {
+	case size == 0 || work.Op > Max:
+		return fmt.Errorf("there is no %v of %v", work.Op, t)
+	case dst.Offset%size != 0 || src.Offset%size != 0:
+		return fmt.Errorf("the offsets, %d and %d, must be multiples of %d for %v", dst.Offset, src.Offset, size, t)
+	default:
+		return c.queue(s, c.kernels.reduce[t], work, dst, src, count, size)
+	}
+}
+
+// queue checks and launches a call whose pieces have count elements of that size.
+func (c *Communicator) queue(s *device.Stream, k *device.Kernel, work task, dst, src buffer, count, size int) error {
+	if err := cmp.Or(dst.check("output", count, size), src.check("input", count, size)); err != nil {
+		return err
+	}
+	work.Bytes = count * size
+	if err := checkApart(dst, src, work.Bytes, c.team.Rank()); err != nil {
+		return err
+	}
+	return c.launch(s, k, c.Blocks(work.Bytes), work.between(dst.Place, src.Place))
+}
+
+func (c *Communicator) launch(s *device.Stream, k *device.Kernel, blocks int, work task) error {
+	if c.closed.Load() {
+		return errors.New("the communicator has been closed")
+	}
+	// There is no handle once the team has been freed, or the transport has failed.
+	if _, err := c.team.DeviceHandle(); err != nil {
+		return err
+	}
+	if s == nil {
+		return errors.New("the stream is nil")
+	}
+	return s.Launch(k, blocks, c.kernels.threads, c, work)
+}
+
+func (c *Communicator) explain(what string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("rank %d: cannot queue the %s: %w", c.team.Transport().Rank(), what, err)
+}
