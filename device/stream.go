@@ -42,6 +42,9 @@ func (d *Device) newStream(open func() (driver.Stream, error)) (*Stream, error) 
 	return s, nil
 }
 
+// Device returns the device that the stream belongs to.
+func (s *Stream) Device() *Device { return s.dev }
+
 // Handle returns the CUstream, for other CUDA libraries. It is 0 on the host.
 func (s *Stream) Handle() uintptr { return s.drv.Handle() }
 

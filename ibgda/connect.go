@@ -60,14 +60,16 @@ func (l *link) Connect(ctx context.Context, route subtransport.Route, talk subtr
 	if len(failed) > 0 {
 		job.Log.Warn("some NICs failed their trial, and the pair does without them", "peer", route.Peer, "rails", rails, "cause", failed.Error())
 	}
-	l.net.public.connected(route.Peer, rails)
+	l.nics = [2]string{rails[0].NIC.Name, rails[0].PeerNIC.Name}
+	if !route.AtomicsOnly {
+		l.net.public.connected(route.Peer, rails)
+	}
 	return nil
 }
 
 func (c *connection) greet() (err error) {
-	o := &c.net.options
 	mine := hello{
-		Version: version, Ports: c.ports(), Rails: o.Rails, QueuePairs: o.QueuePairs,
+		Version: version, Ports: c.ports(), Rails: c.maxRails, QueuePairs: c.queuePairs,
 		Unordered: !driver.Unwrap(c.net.job.Device).OrdersWrites(),
 	}
 	if c.theirs, err = exchange(c.meeting, mine, nil); err != nil {
@@ -80,7 +82,7 @@ func (c *connection) greet() (err error) {
 	if c.theirs.Rails < 1 || c.theirs.QueuePairs < 1 || slices.ContainsFunc(c.theirs.Ports, unknown) {
 		return fmt.Errorf("rank %d offers ports or queue pairs that it cannot have", c.peer)
 	}
-	c.perRail = min(o.QueuePairs, c.theirs.QueuePairs)
+	c.perRail = min(c.queuePairs, c.theirs.QueuePairs)
 	return nil
 }
 
@@ -89,7 +91,7 @@ func (c *connection) addRails(ctx context.Context) (failed failures, err error) 
 	mine := side{c.net.job.Facts.NICs, c.ports(), c.route.Pair.NIC}
 	theirs := side{c.route.Facts.NICs, c.theirs.Ports, c.route.Pair.PeerNIC}
 	for _, pick := range choices(mine, theirs, cmp.Compare(c.rank, c.peer)) {
-		if len(c.rails) == min(c.net.options.Rails, c.theirs.Rails) || len(failed) == maxFailures {
+		if len(c.rails) == min(c.maxRails, c.theirs.Rails) || len(failed) == maxFailures {
 			break
 		}
 		if slices.ContainsFunc(c.rails, func(r *rail) bool { return r.port.index == pick.mine || r.peerPort == pick.theirs }) {

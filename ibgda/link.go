@@ -22,6 +22,10 @@ type link struct {
 	spare  bool         // all its ends were made beforehand, and it may make no more
 	ends   map[int]*end // by port
 	rails  []*rail
+	nics   [2]string // of rail 0
+
+	usable               []int // the ports on which it may make ends
+	maxRails, queuePairs int
 }
 
 // An end is a link's resources on one port.
@@ -59,12 +63,17 @@ type laneSet interface {
 
 var errQueueFailed = errors.New("a request to the peer has failed")
 
-func (n *network) NewLink(route *subtransport.Route) (subtransport.Link, error) {
-	memory, err := queue.NewMemory(n.job.Device, n.job.Shape, queue.OnDevice, n.options.Rails*n.options.QueuePairs)
-	if err != nil {
+func (n *network) NewLink(route *subtransport.Route) (_ subtransport.Link, err error) {
+	l := &link{net: n, ends: map[int]*end{}, usable: n.usable, maxRails: n.options.Rails, queuePairs: n.options.QueuePairs}
+	if route != nil && route.AtomicsOnly {
+		l.maxRails, l.queuePairs = 1, 1
+	}
+	if route != nil && route.NIC != "" {
+		l.usable = slices.DeleteFunc(slices.Clone(l.usable), func(index int) bool { return n.job.Facts.NICs[index].Name != route.NIC })
+	}
+	if l.memory, err = queue.NewMemory(n.job.Device, route.Shape(n.job), queue.OnDevice, l.maxRails*l.queuePairs); err != nil {
 		return nil, err
 	}
-	l := &link{net: n, memory: memory, ends: map[int]*end{}}
 	if route == nil {
 		if err := l.makeSpare(); err != nil {
 			return nil, errors.Join(err, l.Close())
@@ -76,8 +85,8 @@ func (n *network) NewLink(route *subtransport.Route) (subtransport.Link, error) 
 // makeSpare makes whole ends on the nearest ports that work, one for each rail.
 func (l *link) makeSpare() error {
 	var first error
-	for _, index := range l.net.usable {
-		if len(l.ends) == l.net.options.Rails {
+	for _, index := range l.usable {
+		if len(l.ends) == l.maxRails {
 			break
 		}
 		e, err := l.end(index)
@@ -101,7 +110,7 @@ func (l *link) ports() []int {
 	if l.spare {
 		return slices.Sorted(maps.Keys(l.ends))
 	}
-	return l.net.usable
+	return l.usable
 }
 
 // end returns the link's end on a port, with the inbox and the mirror registered there.
@@ -127,7 +136,7 @@ func (l *link) end(index int) (*end, error) {
 // equip gives an end its lanes.
 func (l *link) equip(e *end) (err error) {
 	if e.lanes == nil {
-		e.lanes, err = l.net.newLanes(e.port, l.net.options.QueuePairs)
+		e.lanes, err = l.net.newLanes(e.port, l.queuePairs)
 	}
 	return err
 }
@@ -150,6 +159,7 @@ func (l *link) dropEnd(index int) (err error) {
 }
 
 func (l *link) Memory() *queue.Memory { return l.memory }
+func (l *link) NICs() [2]string       { return l.nics }
 
 func (l *link) Region(local subtransport.Registration, remote json.RawMessage) (layout.Region, error) {
 	var theirs description

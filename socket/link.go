@@ -51,9 +51,10 @@ type link struct {
 	dialing sync.WaitGroup
 }
 
-func (n *network) NewLink(*subtransport.Route) (subtransport.Link, error) {
-	queues := min(n.job.Shape.Channels, maxQueues)
-	memory, err := queue.NewMemory(n.job.Device, n.job.Shape, queue.Pinned, queues)
+func (n *network) NewLink(route *subtransport.Route) (subtransport.Link, error) {
+	shape := route.Shape(n.job)
+	queues := min(shape.Channels, maxQueues)
+	memory, err := queue.NewMemory(n.job.Device, shape, queue.Pinned, queues)
 	if err != nil {
 		return nil, err
 	}
@@ -68,6 +69,7 @@ func (n *network) NewLink(*subtransport.Route) (subtransport.Link, error) {
 }
 
 func (l *link) Memory() *queue.Memory { return l.memory }
+func (*link) NICs() [2]string         { return [2]string{} }
 
 func (l *link) Connect(_ context.Context, route subtransport.Route, talk subtransport.Talk) error {
 	n := l.network
@@ -80,7 +82,7 @@ func (l *link) Connect(_ context.Context, route subtransport.Route, talk subtran
 	}
 	l.attach()
 	// Neither end may call before the other answers to its label.
-	if err := talk.Swap(nil, nil); err != nil {
+	if err := talk.Swap(nil, nil); err != nil || route.AtomicsOnly {
 		return err
 	}
 	n.mu.Lock()

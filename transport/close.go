@@ -53,6 +53,7 @@ func (t *MultiPeerTransport) Close() error {
 // release works on a transport at any point of its set-up, and goes on past errors.
 func (t *MultiPeerTransport) release() error {
 	t.turn <- struct{}{} // for good; its holder's context has ended with the transport
+	t.caller.stop()
 	var errs []error
 	if t.mapper != nil {
 		errs = append(errs, t.job.Device.Sync(context.Background()))
@@ -71,7 +72,7 @@ func (t *MultiPeerTransport) release() error {
 	if t.links != nil {
 		errs = append(errs, t.links.Close())
 	}
-	errs = append(errs, t.health.detach())
+	errs = append(errs, t.caller.close(), t.health.detach())
 	if !unused {
 		t.job.Log.Warn("memory shared by legacy IPC stays allocated until the process ends, because peers may still use it")
 		return t.closeError(errs)

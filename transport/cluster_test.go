@@ -75,6 +75,14 @@ func (c *cluster) everyNetwork() *cluster {
 	return c
 }
 
+// allPeers connects every pair in Exchange.
+func (c *cluster) allPeers() *cluster {
+	for _, p := range c.ranks {
+		p.config.Peers = nil
+	}
+	return c
+}
+
 // run runs body as every rank, with the rank's context and Config set for its place.
 func (c *cluster) run(body func(*ranktest.Rank)) {
 	ranktest.Run(c.t, ranktest.Job{Ranks: len(c.ranks)}, func(r *ranktest.Rank) {

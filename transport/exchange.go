@@ -54,11 +54,9 @@ func (t *MultiPeerTransport) connect(ctx context.Context) (*view, error) {
 	if v.demotions, err = t.mapper.Connect(ctx, v.plan); err != nil {
 		return nil, err
 	}
-	common, err := t.commonPlan(ctx, v)
-	if err != nil {
+	if err := t.settleMappings(ctx, v); err != nil {
 		return nil, err
 	}
-	v.plan, v.nvlRanks, v.domains = v.plan.Demote(v.demotions...), v.nvl.Ranks(), sync.OnceValue(common.Domains)
 
 	t.links = t.newLinks(v)
 	if localErr == nil && t.config.Peers == nil {
@@ -68,29 +66,40 @@ func (t *MultiPeerTransport) connect(ctx context.Context) (*view, error) {
 		localErr = errors.Join(t.writeTables(v), t.teams.open(t.job.Device, t.Size()))
 	}
 	v.links = t.links
-	return v, t.links.Exchange(ctx, links.Tables{Peers: device.Ptr(v.handle.Peers), Queued: device.Ptr(v.handle.QueuedPeers)}, localErr)
+	tables := links.Tables{Peers: device.Ptr(v.handle.Peers), Queued: device.Ptr(v.handle.QueuedPeers), Atomic: device.Ptr(v.handle.AtomicPeers)}
+	return v, t.links.Exchange(ctx, tables, localErr)
 }
 
-// commonPlan is collective. It returns the plan without the mappings that have failed for any pair of
-// the job, which is the same on all ranks.
-func (t *MultiPeerTransport) commonPlan(ctx context.Context, v *view) (*topology.Plan, error) {
-	var mine []int
+// A mappingOutcome is what a rank tells all others of its mapped pairs.
+type mappingOutcome struct {
+	Demoted []int `json:"demoted,omitempty"` // higher ranks
+	Native  bool  `json:"native,omitempty"`  // all ranks reach it with native atomics
+}
+
+// settleMappings is collective. It takes the mappings that failed out of v's plan, and adds to v what
+// follows from those of all ranks.
+func (t *MultiPeerTransport) settleMappings(ctx context.Context, v *view) error {
+	planned := v.plan
+	v.plan, v.nvlRanks = planned.Demote(v.demotions...), v.nvl.Ranks()
+	mine := mappingOutcome{Native: v.plan.NativeAtomics(t.job.Rank)}
 	for _, d := range v.demotions {
 		if d.B > t.job.Rank {
-			mine = append(mine, d.B)
+			mine.Demoted = append(mine.Demoted, d.B)
 		}
 	}
 	all, err := control.Gather(ctx, t.job.Plane, "settle mappings", mine, nil)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	var demotions []topology.Demotion
-	for rank, peers := range all {
-		for _, peer := range peers {
-			demotions = append(demotions, topology.Demotion{A: rank, B: peer, Cause: "see the warning of either rank"})
+	for rank, outcome := range all {
+		for _, peer := range outcome.Demoted {
+			demotions = append(demotions, topology.Demotion{A: rank, B: peer})
 		}
+		v.queuesAtomics = v.queuesAtomics || !outcome.Native
 	}
-	return v.plan.Demote(demotions...), nil
+	v.domains = sync.OnceValue(planned.Demote(demotions...).Domains)
+	return nil
 }
 
 // announce logs the outcome, with one warning for each cause of demotion.
@@ -116,5 +125,6 @@ func (t *MultiPeerTransport) announce(v *view) {
 	}
 	linked := slices.DeleteFunc(t.NetworkPeers(), func(peer int) bool { return !t.Connected(peer) })
 	t.job.Log.Info("connected", "size", t.Size(), "device", t.job.Device.Info().Name,
-		"mapped_peers", len(v.nvlRanks)-1, "network_peers", len(linked), "inbox_bytes", t.job.Shape.InboxBytes())
+		"mapped_peers", len(v.nvlRanks)-1, "network_peers", len(linked), "inbox_bytes", t.job.Shape.InboxBytes(),
+		"atomics", t.AtomicExecutor(t.job.Rank))
 }

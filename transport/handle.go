@@ -52,12 +52,16 @@ func (t *MultiPeerTransport) writeTables(v *view) (err error) {
 	}
 	state := make([]byte, layout.Align) // kernels write it, so it has a cache line of its own
 	copy(state, layout.Bytes(layout.RankState{HostPage: uint64(t.health.buffer.Ptr())}))
-	table := layout.Bytes(t.peerTable(v)...)
-	var queued []byte
+	v.peers = t.peerTable(v)
+	table := layout.Bytes(v.peers...)
+	var queued, atomic []byte
 	if t.links.Possible() {
 		queued = layout.Bytes(slices.Repeat([]layout.Peer{{NVLRank: -1}}, t.Size())...)
 	}
-	image := slices.Concat(state, table, queued, layout.Bytes(nvlRanks...))
+	if v.queuesAtomics {
+		atomic = make([]byte, len(table))
+	}
+	image := slices.Concat(state, table, queued, atomic, layout.Bytes(nvlRanks...))
 
 	if t.tables, err = t.job.Device.Alloc(len(image)); err == nil {
 		err = t.tables.Write(0, image)
@@ -80,10 +84,13 @@ func (t *MultiPeerTransport) writeTables(v *view) (err error) {
 		TimeoutNs:    layout.NoTimeout,
 		State:        uint64(base),
 		Peers:        uint64(base.Add(len(state))),
-		NVLRanks:     uint64(base.Add(len(state) + len(table) + len(queued))),
+		NVLRanks:     uint64(base.Add(len(state) + len(table) + len(queued) + len(atomic))),
 	}
 	if queued != nil {
 		v.handle.QueuedPeers = uint64(base.Add(len(state) + len(table)))
+	}
+	if atomic != nil {
+		v.handle.AtomicPeers = uint64(base.Add(len(state) + len(table) + len(queued)))
 	}
 	if t.config.WaitTimeout != NoTimeout {
 		v.handle.TimeoutNs = uint64(t.config.WaitTimeout.Nanoseconds())

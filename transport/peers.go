@@ -26,7 +26,10 @@ type view struct {
 	subs      []SubTransport
 	links     *links.Set
 	demotions []topology.Demotion // of mapped pairs
+	peers     []layout.Peer       // as kernels see the mapped ones
 	handle    layout.Handle
+
+	queuesAtomics bool // some pair of the job has no native atomics
 }
 
 // A SubTransport connects the peers of one type: a Transport of package self, nvl, ibgda or socket.
@@ -114,6 +117,16 @@ func (t *MultiPeerTransport) Demotions() []topology.Demotion {
 		return nil
 	}
 	return slices.Concat(v.demotions, v.links.Demotions())
+}
+
+// AtomicExecutor returns what carries out all atomics on a rank's memory, and why. All ranks agree on it.
+// Its kind is [topology.ExecutorNone] before Exchange, and for a rank outside the job.
+func (t *MultiPeerTransport) AtomicExecutor(rank int) topology.Executor {
+	v := t.view.Load()
+	if !v.exchanged || !t.inJob(rank) {
+		return topology.Executor{Kind: topology.ExecutorNone, Reason: "it is not connected"}
+	}
+	return v.links.Executor(rank)
 }
 
 // NVLPeers returns the other ranks whose memory this one maps, in ascending order.

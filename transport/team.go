@@ -92,10 +92,14 @@ func (tm *Team) DeviceHandle() (devicehandle.Handle, error) {
 	if err != nil {
 		return devicehandle.Handle{}, err
 	}
+	return tm.handleIn(v), nil
+}
+
+func (tm *Team) handleIn(v *view) devicehandle.Handle {
 	if tm == tm.transport.world {
-		return devicehandle.Handle(layout.Bytes(v.handle)), nil
+		return devicehandle.Handle(layout.Bytes(v.handle))
 	}
-	return devicehandle.Handle(layout.Bytes(tm.handle)), nil
+	return devicehandle.Handle(layout.Bytes(tm.handle))
 }
 
 func (tm *Team) ready() (*view, error) {

@@ -32,6 +32,7 @@ type MultiPeerTransport struct {
 	view   atomic.Pointer[view]
 	world  *Team
 	teams  teamTables
+	caller caller
 
 	// turn is held during a collective call, and by Close. It guards the fields below it.
 	turn       chan struct{}

@@ -45,16 +45,8 @@ type Shape struct {
 	Resident        bool // whether its blocks wait for a peer's
 }
 
-// scratchBytes is multipeer::kScratchBytes.
-const scratchBytes = 193 << 10
-
 // CopyShape returns the shape in which that many blocks copy fastest on a device.
 func CopyShape(info device.Info, blocks int) Shape {
-	switch {
-	case info.Kind == device.Host: // More threads would only take turns.
-		return Shape{Blocks: blocks, Threads: 1}
-	case info.Major < 9: // There is no bulk copy engine.
-		return Shape{Blocks: blocks, Threads: 1024}
-	}
-	return Shape{Blocks: blocks, Threads: 1024, Scratch: min(scratchBytes, info.MaxSharedMemory)}
+	threads, scratch := prebuilt.CopyBlock(info)
+	return Shape{Blocks: blocks, Threads: threads, Scratch: scratch}
 }

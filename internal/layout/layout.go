@@ -79,7 +79,8 @@ type Part struct {
 	_      structs.HostLayout
 	Mapped uint64 // a multiple of 16, or 0 if it is not mapped here
 	Region Region // through a queue
-	// AtomicRegion is for the first queue, on rail 0, of the entry in [Handle.AtomicPeers].
+	// AtomicRegion is for the first queue, on rail 0, of the entry in [Handle.AtomicPeers]. Where it is
+	// empty and the entry is Queued, atomics give the status Unconnected.
 	AtomicRegion Region
 }
 

@@ -70,6 +70,13 @@ func (s Shape) StateBytes() int {
 	return aligned(Align+16*s.Signals+4*s.Barriers) + s.Channels*Align
 }
 
+// UnfencedOffset is where, in the state about a mapped peer, a channel has the 32-bit word that makes its
+// next message follow all earlier puts. Whoever puts without a kernel sets it to 1.
+func (s Shape) UnfencedOffset(channel int) int {
+	const withinChannel = 32
+	return s.StateBytes() - (s.Channels-channel)*Align + withinChannel
+}
+
 // BufferedBytes is the largest send that returns with no receiver, once all earlier messages on
 // its channel have been received. The receiver may hold back credit for an eighth of the ring.
 func (s Shape) BufferedBytes() int {

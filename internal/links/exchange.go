@@ -2,6 +2,7 @@ package links
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -24,12 +25,12 @@ type card struct {
 
 func (c *card) lists(peer int) bool { return c.Peers == nil || slices.Contains(c.Peers, peer) }
 
-// Exchange connects the peers that either end asks for, and makes the spares. It is collective, and
-// fails on all ranks if localErr is not nil on one. A job with no link takes one step.
+// Exchange connects the peers that either end asks for, settles the executors of atomics, and makes the spares.
+// It is collective, and fails on all ranks if localErr is not nil on one. A job with no link takes one step.
 func (s *Set) Exchange(ctx context.Context, tables Tables, localErr error) (err error) {
 	s.tables = tables
 	mine := card{Peers: s.options.Peers, Spares: s.options.Spares}
-	if localErr == nil && s.Possible() {
+	if localErr == nil && (s.Possible() || tables.Atomic != 0) {
 		mine.Door, localErr = s.openDoor()
 	}
 	if s.cards, err = control.Gather(ctx, s.Plane, "Exchange", mine, localErr); err != nil {
@@ -39,10 +40,17 @@ func (s *Set) Exchange(ctx context.Context, tables Tables, localErr error) (err 
 		return nil
 	}
 	// A talk ends on its caller only after both ends have published, so this step ends them all.
-	if err := s.Plane.Agree(ctx, "connect network peers", s.callAll(ctx)); err != nil {
+	err = s.callEach(ctx, s.wanted, func(ctx context.Context, peer int) error { return s.call(ctx, peer, purpose{}) })
+	if err := s.Plane.Agree(ctx, "connect network peers", err); err != nil {
 		return err
 	}
-	return s.Plane.Agree(ctx, "prepare spare links", s.prepareSpares())
+	if tables.Atomic != 0 {
+		if err := s.settleAtomics(ctx); err != nil {
+			return err
+		}
+		localErr = s.publishAtomics()
+	}
+	return s.Plane.Agree(ctx, "prepare spare links", errors.Join(localErr, s.prepareSpares()))
 }
 
 func (s *Set) openDoor() (_ *talk.Card, err error) {
@@ -65,15 +73,15 @@ func (s *Set) wanted(peer int) bool {
 	return s.Plan().Pair(s.Rank, peer).Demoted || s.cards[s.Rank].lists(peer) || s.cards[peer].lists(s.Rank)
 }
 
-// callAll calls the wanted peers among the half of the job that follows this rank. The others call it.
-func (s *Set) callAll(ctx context.Context) error {
+// callEach calls the chosen peers among the half of the job that follows this rank. The others call it.
+func (s *Set) callEach(ctx context.Context, chosen func(peer int) bool, call func(ctx context.Context, peer int) error) error {
 	calls, ctx := errgroup.WithContext(ctx)
 	calls.SetLimit(callsAtOnce)
 	size := len(s.cards)
 	for ahead := 0; 2*ahead <= size; ahead++ {
 		peer := (s.Rank + ahead) % size
-		if opposite := 2*ahead == size; s.wanted(peer) && (!opposite || s.Rank < peer) {
-			calls.Go(func() error { return s.call(ctx, peer, false) })
+		if opposite := 2*ahead == size; chosen(peer) && (!opposite || s.Rank < peer) {
+			calls.Go(func() error { return call(ctx, peer) })
 		}
 	}
 	return calls.Wait()
@@ -89,7 +97,7 @@ func (s *Set) prepareSpares() error {
 	if s.options.Spares == 0 && s.door != nil {
 		s.door.Close()
 	}
-	return s.pool.prune(s.current())
+	return s.pool.prune(s.all())
 }
 
 // prospects counts, for each network, the unconnected peers that it is the plan or a fallback for.
@@ -126,5 +134,5 @@ func (s *Set) Connect(ctx context.Context, peer int) error {
 	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
 	defer cancel()
 	defer context.AfterFunc(s.life, cancel)()
-	return s.call(ctx, peer, true)
+	return s.call(ctx, peer, purpose{Late: true})
 }

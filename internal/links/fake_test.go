@@ -144,6 +144,7 @@ func (l link) Connect(_ context.Context, route subtransport.Route, talk subtrans
 }
 
 func (l link) Memory() *queue.Memory     { return l.memory }
+func (link) NICs() [2]string             { return [2]string{} }
 func (link) Drain(context.Context) error { return nil }
 
 func (link) Region(_ subtransport.Registration, remote json.RawMessage) (region layout.Region, err error) {

@@ -32,8 +32,9 @@ type Options struct {
 	Open func(topology.Transport) (subtransport.Network, error)
 }
 
-// Tables are the addresses of the handle's two tables of layout.Peer.
-type Tables struct{ Peers, Queued device.Ptr }
+// Tables are the addresses of the handle's tables of layout.Peer. Atomic is 0, on all ranks, if every pair
+// of the job has native atomics.
+type Tables struct{ Peers, Queued, Atomic device.Ptr }
 
 // A Set is one rank's links. Its methods may be called from any goroutine.
 type Set struct {
@@ -52,8 +53,12 @@ type Set struct {
 	door     *talk.Door
 	cards    []card
 
+	unreached atomic.Pointer[error] // why a peer could not link to this rank's executor, in this round
+
 	mu        sync.Mutex
 	links     map[int]link
+	sides     map[int][]link        // by peer; for atomics alone
+	executors []topology.Executor   // by rank; nil if the GPUs execute all atomics
 	turns     map[int]chan struct{} // by peer; held during a talk
 	windows   map[*Window]struct{}
 	demotions []topology.Demotion
@@ -69,7 +74,7 @@ func New(life context.Context, job *subtransport.Job, plan *topology.Plan, optio
 	s := &Set{
 		Job: job, options: options, nvlRanks: plan.NVLRanks(job.Rank),
 		pool:  pool{open: options.Open, networks: map[topology.Transport]*network{}},
-		links: map[int]link{}, turns: map[int]chan struct{}{}, windows: map[*Window]struct{}{},
+		links: map[int]link{}, sides: map[int][]link{}, turns: map[int]chan struct{}{}, windows: map[*Window]struct{}{},
 	}
 	s.life, s.stop = context.WithCancel(life)
 	s.plan.Store(plan)
@@ -98,7 +103,7 @@ func (s *Set) InJob() bool {
 	return slices.ContainsFunc(s.cards, func(c card) bool { return c.Door != nil })
 }
 
-// Possible reports whether the rank could ever have a link.
+// Possible reports whether the rank could ever have a link that carries more than atomics.
 func (s *Set) Possible() bool { return s.options.QueueMapped || len(s.nvlRanks) < s.Plan().Size() }
 
 // nvlRank returns a rank's place among those that this one maps, or -1.
@@ -115,7 +120,19 @@ func (s *Set) current() map[int]link {
 	return maps.Clone(s.links)
 }
 
-// Drain returns when all that the rank's kernels have queued has reached the peers.
+// all returns the ordinary links and the side links.
+func (s *Set) all() []link {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	all := slices.Collect(maps.Values(s.links))
+	for _, sides := range s.sides {
+		all = append(all, sides...)
+	}
+	return all
+}
+
+// Drain returns when all that the rank's kernels have queued has reached the peers. Side links need none:
+// an atomic is done when its call returns.
 func (s *Set) Drain(ctx context.Context) error {
 	var errs []error
 	for peer, l := range s.current() {
@@ -141,7 +158,7 @@ func (s *Set) Close() error {
 	s.Stop()
 	// Links go first, so that a peer's last put finds the rank gone, and not a bad key.
 	var errs []error
-	for _, l := range s.current() {
+	for _, l := range s.all() {
 		errs = append(errs, l.Close())
 	}
 	errs = append(errs, s.pool.closeSpares())

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/multipeer/multipeer/internal/subtransport"
 	"github.com/multipeer/multipeer/internal/talk"
@@ -22,7 +23,14 @@ type pairing struct {
 	late bool // after Exchange
 }
 
-func (s *Set) call(ctx context.Context, peer int, late bool) (err error) {
+// A purpose opens a talk. Only the caller knows it: the rank that it calls may still be in an earlier step.
+type purpose struct {
+	Late bool `json:"late,omitempty"`
+	// Executors, the caller's and then the callee's, ask for side links and no ordinary one.
+	Executors *[2]topology.Executor `json:"executors,omitempty"`
+}
+
+func (s *Set) call(ctx context.Context, peer int, why purpose) (err error) {
 	t := talk.Alone(s.Rank)
 	if peer != s.Rank {
 		if t, err = talk.Call(ctx, s.Rank, peer, *s.cards[peer].Door); err != nil {
@@ -30,23 +38,33 @@ func (s *Set) call(ctx context.Context, peer int, late bool) (err error) {
 		}
 	}
 	defer t.Close()
-	// Only the caller knows: a rank that it calls straight after Exchange may not have returned yet.
-	if err := t.Swap(late, nil); err != nil {
+	if err := t.Swap(why, nil); err != nil {
 		return err
 	}
-	return (&pairing{Set: s, talk: t, peer: peer, late: late}).run(ctx)
+	return s.pair(ctx, t, peer, why)
 }
 
 // answer is the other end of call. The caller gets the same error, and reports it.
 func (s *Set) answer(ctx context.Context, t *talk.Talk) {
-	p := &pairing{Set: s, talk: t, peer: t.Peer()}
-	err := t.Swap(nil, &p.late)
+	var why purpose
+	err := t.Swap(nil, &why)
 	if err == nil {
-		err = p.run(ctx)
+		if why.Executors != nil {
+			slices.Reverse(why.Executors[:])
+		}
+		err = s.pair(ctx, t, t.Peer(), why)
 	}
 	if err != nil {
-		s.Log.Debug("a peer's call ended early", "peer", p.peer, "error", err)
+		s.Log.Debug("a peer's call ended early", "peer", t.Peer(), "error", err)
 	}
+}
+
+func (s *Set) pair(ctx context.Context, t *talk.Talk, peer int, why purpose) error {
+	p := &pairing{Set: s, talk: t, peer: peer, late: why.Late}
+	if why.Executors != nil {
+		return p.runForAtomics(ctx, *why.Executors)
+	}
+	return p.run(ctx)
 }
 
 func (p *pairing) run(ctx context.Context) error {
@@ -74,12 +92,26 @@ func (p *pairing) run(ctx context.Context) error {
 		} else if err != nil {
 			return err
 		}
-		// From here on the other end may be using the link, so there is no way back.
-		if err = p.talk.Settle(p.publish(p.peer, link{l, pair.Transport})); err != nil && p.late && p.life.Err() == nil {
-			p.Fail(p.peer, err)
-		}
-		return err
+		return p.finish(ctx, link{l, pair.Transport})
 	}
+}
+
+// finish gives kernels a link that works.
+func (p *pairing) finish(ctx context.Context, l link) (err error) {
+	var sides []link
+	if p.late {
+		if sides, err = p.lateSides(ctx, l); err != nil {
+			for _, unused := range append(sides, l) {
+				p.pool.retire(unused)
+			}
+			return err
+		}
+	}
+	// From here on the other end may be using the link, so there is no way back.
+	if err = p.talk.Settle(p.publish(p.peer, l, sides)); err != nil && p.late && p.life.Err() == nil {
+		p.Fail(p.peer, err)
+	}
+	return err
 }
 
 // compare checks that both ends are about to try one network. They can differ only after a talk that

@@ -100,7 +100,7 @@ func (p *pool) retire(spare subtransport.Link) {
 }
 
 // prune closes the networks that have neither a link nor a spare, so that windows need not suit them.
-func (p *pool) prune(links map[int]link) error {
+func (p *pool) prune(links []link) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	idle := maps.Clone(p.networks)

@@ -15,20 +15,26 @@ import (
 
 // publish makes a link known to kernels, which may be running. Each write is complete before the next
 // starts, so one that finds the peer connected also finds its part of every window.
-func (s *Set) publish(peer int, l link) error {
+func (s *Set) publish(peer int, l link, sides []link) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.links[peer] = l
+	s.links[peer], s.sides[peer] = l, sides
 	for w := range s.windows {
 		if w.parts == nil {
 			continue // its Publish is yet to come
 		}
-		region, err := w.region(peer, l)
-		if err == nil {
-			at := peer*int(unsafe.Sizeof(layout.Part{})) + int(unsafe.Offsetof(layout.Part{}.Region))
-			err = w.parts.Write(at, layout.Bytes(region))
+		var part layout.Part
+		if err := w.describe(peer, &part); err != nil {
+			return err
 		}
-		if err != nil {
+		const regions = int(unsafe.Offsetof(part.Region))
+		image := layout.Bytes(part)
+		if err := w.parts.Write(peer*len(image)+regions, image[regions:]); err != nil {
+			return err
+		}
+	}
+	if s.executors != nil {
+		if err := s.writeEntry(s.tables.Atomic, peer, s.atomicEntry(peer)); err != nil {
 			return err
 		}
 	}
@@ -81,17 +87,28 @@ func (s *Set) Register(buffer queue.Buffer) (*Window, Offer, error) {
 
 // Publish adds the linked peers' regions to parts, writes that to table, and keeps the table up to date
 // until Close. Both slices are indexed by rank.
-func (w *Window) Publish(offers []Offer, parts []layout.Part, table *device.Buffer) (err error) {
+func (w *Window) Publish(offers []Offer, parts []layout.Part, table *device.Buffer) error {
 	s := w.set
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	w.offers, w.parts = offers, table
-	for peer, l := range s.links {
-		if parts[peer].Region, err = w.region(peer, l); err != nil {
+	for peer := range parts {
+		if err := w.describe(peer, &parts[peer]); err != nil {
 			return err
 		}
 	}
 	return table.Write(0, layout.Bytes(parts...))
+}
+
+// describe fills in the regions of a peer's part. The caller holds the set's mu.
+func (w *Window) describe(peer int, part *layout.Part) (err error) {
+	if l, ok := w.set.links[peer]; ok {
+		part.Region, err = w.region(peer, l)
+	}
+	if l, ok := w.set.atomicLink(peer); ok && err == nil {
+		part.AtomicRegion, err = w.region(peer, l)
+	}
+	return err
 }
 
 func (w *Window) region(peer int, l link) (layout.Region, error) {

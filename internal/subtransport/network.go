@@ -32,6 +32,20 @@ type Route struct {
 	Pair topology.Pair
 	// Facts are the peer's.
 	Facts *topology.Facts
+
+	// AtomicsOnly asks for the least link that can carry atomics. It does not make the peer one of the
+	// sub-transport's, and the pair may have other links beside it.
+	AtomicsOnly bool
+	// NIC, if it is set, is the only one at which this end may be.
+	NIC string
+}
+
+// Shape returns the size of the link's memory. The route may be nil, as that of a spare is.
+func (r *Route) Shape(job *Job) layout.Shape {
+	if r != nil && r.AtomicsOnly {
+		return layout.AtomicShape()
+	}
+	return job.Shape
 }
 
 // A Link is one end of a connection between two ranks.
@@ -43,6 +57,9 @@ type Link interface {
 	// An error needs no Swap of its own: the transport tells the other end, whose Swap then fails, and
 	// the pair moves to its next network. A link that failed only needs closing.
 	Connect(ctx context.Context, route Route, talk Talk) error
+
+	// NICs names those of rail 0, this end's and then the peer's. They are empty if the link has no rails.
+	NICs() [2]string
 
 	// Memory returns the inbox, mirror and state.
 	Memory() *queue.Memory

@@ -2,18 +2,24 @@
 package calls
 
 import (
-	"embed"
+	_ "embed"
 	"errors"
 	"structs"
 
 	"github.com/multipeer/multipeer/device"
-	"github.com/multipeer/multipeer/internal/builtin"
+	"github.com/multipeer/multipeer/internal/prebuilt"
 )
 
-//go:generate ../generate.sh
+//go:generate ../../prebuilt/generate.sh calls.cu sm_80 sm_90
 
-//go:embed ptx
-var ptx embed.FS
+var (
+	//go:embed ptx/calls.sm_80.ptx
+	ptx80 []byte
+	//go:embed ptx/calls.sm_90.ptx
+	ptx90 []byte
+
+	code = prebuilt.Code{SM80: ptx80, SM90: ptx90}
+)
 
 // A Path is multipeer::calls::Path.
 type Path struct {
@@ -32,7 +38,7 @@ type Kernels struct {
 // Load loads the kernels. On a GPU that can wait for running ones.
 func Load(dev *device.Device) (_ *Kernels, err error) {
 	k := &Kernels{}
-	if k.module, err = (builtin.Program{PTX: ptx, Host: hostKernels()}).Load(dev); err != nil {
+	if k.module, err = code.Load(dev); err != nil {
 		return nil, err
 	}
 	for name, kernel := range map[string]**device.Kernel{

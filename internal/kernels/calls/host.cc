@@ -1,7 +1,7 @@
 // The kernels of the host's calls, for the host device.
 #include <multipeer/host/module.h>
 
-#include "kernels.cu"
+#include "calls.cu"
 
 using namespace multipeer::calls;
 

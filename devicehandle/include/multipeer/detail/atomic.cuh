@@ -64,7 +64,7 @@ MULTIPEER_FN Code apply_atomic(const Link& link, const WindowData& w, size_t off
     return Code::ok;
   }
   const Region& region = part.atomic_region;
-  if (region.remote == 0) return Code::bad_window;
+  if (region.remote == 0) return Code::unconnected;  // the rank has no executor
   const Seen<uint64_t> result =
       apply_by_queue(path.wire(), reinterpret_cast<uint32_t*>(path.entry.state + kResultLockOffset),
                      {region.remote + w.offset + offset, region.keys[0].remote}, a);

@@ -1,0 +1,187 @@
+package transport
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/kernels/calls"
+	"github.com/multipeer/multipeer/internal/layout"
+)
+
+var errCallsOff = errors.New("host and stream calls are off: call EnableCalls on all ranks first")
+
+// EnableCalls loads the kernels behind [Team.Enqueue] and [Team.Do]. It is collective, and a second call
+// only waits for the other ranks.
+//
+// Loading can wait for running kernels, so it cannot be left to the first call, which some kernel may be
+// waiting for. Nor does Exchange do it: the driver compiles them, which is slow until it has cached them.
+func (t *MultiPeerTransport) EnableCalls(ctx context.Context) error {
+	return t.collective(ctx, t.config.WaitTimeout, func(ctx context.Context) error {
+		if _, err := t.ready(); err != nil {
+			return err
+		}
+		if err := t.job.Plane.Agree(ctx, "EnableCalls", t.caller.load(t.job.Device)); err != nil {
+			return err
+		}
+		t.caller.gate.Lock()
+		defer t.caller.gate.Unlock()
+		t.caller.enabled = true
+		return nil
+	})
+}
+
+// Enqueue queues calls on a stream of the transport's device, in order, and returns without waiting. The
+// stream may be being captured: a replay makes the calls anew.
+//
+// If any call has a bad argument, none is queued. A wait that fails later fails the transport, and
+// shows in [MultiPeerTransport.Err].
+func (tm *Team) Enqueue(stream *device.Stream, calls ...Call) error {
+	t := tm.transport
+	t.caller.gate.RLock()
+	defer t.caller.gate.RUnlock()
+	work, err := tm.prepare(calls)
+	if err != nil {
+		return err
+	}
+	if stream == nil || stream.Device() != t.job.Device {
+		return fmt.Errorf("rank %d: calls need a stream of the transport's Device: see NewStream and WrapStream", t.job.Rank)
+	}
+	for i, queue := range work {
+		if err := queue(stream); err != nil {
+			return t.callError(calls[i], err)
+		}
+	}
+	return nil
+}
+
+// Do makes calls, in order, and returns when they are done. They are ordered with no stream, nor with a
+// Do of another goroutine.
+//
+// A call cannot be taken back. So if ctx ends first, Do fails the transport, as a wait that times out does.
+func (tm *Team) Do(ctx context.Context, calls ...Call) error {
+	t := tm.transport
+	if err := cmp.Or(t.Err(), context.Cause(ctx)); err != nil {
+		return err
+	}
+	stream, err := t.caller.borrowStream(t.job.Device)
+	if err != nil {
+		return err
+	}
+	defer t.caller.returnStream(stream)
+	queueErr := tm.Enqueue(stream, calls...)
+	if err := stream.Sync(ctx); err != nil {
+		t.Abort(fmt.Errorf("gave up a blocking call: %w", err))
+		// The caller may free its buffers next.
+		draining, cancel := context.WithTimeout(context.WithoutCancel(ctx), t.closeWait)
+		defer cancel()
+		_ = stream.Sync(draining) // the transport's error says more
+	}
+	return cmp.Or(queueErr, t.Err())
+}
+
+// prepare checks calls, and returns the work of each.
+func (tm *Team) prepare(list []Call) (work []queuing, err error) {
+	t := tm.transport
+	c := &callContext{team: tm, caller: &t.caller}
+	if c.view, err = tm.ready(); err != nil {
+		return nil, err
+	}
+	if !t.caller.enabled {
+		return nil, errCallsOff
+	}
+	c.handle = tm.handleIn(c.view)
+	for _, call := range list {
+		if call == nil {
+			return nil, fmt.Errorf("rank %d: a call is nil", t.job.Rank)
+		}
+		queue, err := call.prepare(c)
+		if err != nil {
+			return nil, t.callError(call, err)
+		}
+		work = append(work, queue)
+	}
+	return work, nil
+}
+
+func (t *MultiPeerTransport) callError(call Call, err error) error {
+	return fmt.Errorf("rank %d: %T: %w", t.job.Rank, call, err)
+}
+
+// A caller is what a rank needs for host and stream calls.
+type caller struct {
+	// gate is held for reading while calls are queued, so that Close waits for all that pass their checks.
+	gate    sync.RWMutex
+	enabled bool
+	kernels *calls.Kernels
+	one     *device.Buffer // a pinned 32-bit 1, for the copy engine to set flags with
+
+	mu   sync.Mutex
+	idle []*device.Stream // for Do
+	all  []*device.Stream
+}
+
+// load makes what is still missing. It needs the transport's turn.
+func (c *caller) load(dev *device.Device) (err error) {
+	if c.kernels == nil {
+		if c.kernels, err = calls.Load(dev); err != nil {
+			return fmt.Errorf("cannot load the kernels of host and stream calls: %w", err)
+		}
+	}
+	if c.one == nil {
+		one := layout.Bytes(uint32(1))
+		if c.one, err = dev.AllocHost(len(one)); err != nil {
+			return err
+		}
+		copy(c.one.Bytes(), one)
+	}
+	return nil
+}
+
+// borrowStream returns a stream that no other call uses: one may be waiting for the next.
+func (c *caller) borrowStream(dev *device.Device) (*device.Stream, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if last := len(c.idle) - 1; last >= 0 {
+		stream := c.idle[last]
+		c.idle = c.idle[:last]
+		return stream, nil
+	}
+	stream, err := dev.NewStream()
+	if err == nil {
+		c.all = append(c.all, stream)
+	}
+	return stream, err
+}
+
+func (c *caller) returnStream(stream *device.Stream) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.idle = append(c.idle, stream)
+}
+
+// stop returns when no more calls can be queued.
+func (c *caller) stop() {
+	c.gate.Lock()
+	defer c.gate.Unlock()
+	c.enabled = false
+}
+
+// close needs the calls to have ended.
+func (c *caller) close() (err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, stream := range c.all {
+		err = errors.Join(err, stream.Close())
+	}
+	if c.kernels != nil {
+		err = errors.Join(err, c.kernels.Close())
+	}
+	if c.one != nil {
+		err = errors.Join(err, c.one.Free())
+	}
+	return err
+}
