@@ -124,12 +124,20 @@ func (c *Communicator) Close(ctx context.Context) error {
 	if c.closed.Swap(true) || c.kernels == nil {
 		return nil
 	}
-	if c.window == nil {
-		return c.kernels.module.Close()
+	return release(ctx, c.team.Transport(), c.kernels.module, c.window)
+}
+
+// release gives up what a set-up has made, however far it came.
+func release(ctx context.Context, t *transport.MultiPeerTransport, module *device.Module, window *transport.Window) error {
+	if module == nil {
+		return nil
 	}
-	if err := c.window.Free(ctx); err != nil {
+	if window == nil {
+		return module.Close()
+	}
+	if err := window.Free(ctx); err != nil {
 		return err
 	}
 	// Unloading can wait for the kernels of other ranks in this process, so none may launch more yet.
-	return errors.Join(c.kernels.module.Close(), c.team.Transport().Barrier(ctx))
+	return errors.Join(module.Close(), t.Barrier(ctx))
 }

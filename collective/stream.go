@@ -137,7 +137,7 @@ func (c *Communicator) queue(s *device.Stream, k *device.Kernel, work task, dst,
 	return c.launch(s, k, c.Blocks(work.Bytes), work.between(dst.Place, src.Place))
 }
 
-func (c *Communicator) launch(s *device.Stream, k *device.Kernel, blocks int, work task) error {
+func (c *Communicator) launch(s *device.Stream, k *device.Kernel, blocks int, args ...any) error {
 	if c.closed.Load() {
 		return errors.New("the communicator has been closed")
 	}
@@ -148,7 +148,7 @@ func (c *Communicator) launch(s *device.Stream, k *device.Kernel, blocks int, wo
 	if s == nil {
 		return errors.New("the stream is nil")
 	}
-	return s.Launch(k, blocks, c.kernels.threads, c, work)
+	return s.Launch(k, blocks, c.kernels.threads, append([]any{c}, args...)...)
 }
 
 func (c *Communicator) explain(what string, err error) error {

@@ -14,7 +14,7 @@ MULTIPEER_FN Status meet(const Block& block, const Peer& peer) {
 
 // A ping-pong starts after `quiet_ns` without traffic, in which proxies fall asleep.
 #define MULTIPEER_BENCH_KERNEL(name, threads)                                             \
-  extern "C" __global__ void __launch_bounds__(threads)                                   \
+  extern "C" __global__ void __launch_bounds__(threads, 1)                                \
       name(Handle h, Result* results, Window dst, Window src, int64_t rank, size_t bytes, \
            int64_t count, [[maybe_unused]] uint64_t quiet_ns)
 

@@ -89,6 +89,7 @@ type HostPage struct {
 	want  uint64
 	seen  uint64
 	_     [4]uint64
+	board [posts]post
 }
 
 // HostPageAt views page-aligned memory of at least [HostPageBytes] as a HostPage.
@@ -133,10 +134,11 @@ func (f *Fault) Error() string {
 	if f.Code == Aborted {
 		outcome = "was aborted"
 	}
-	return fmt.Sprintf("a kernel %s %s (wanted %d, saw %d)", outcome, f.activity(), f.Want, f.Seen)
+	return fmt.Sprintf("a kernel %s %s (wanted %d, saw %d)", outcome, f.Activity(), f.Want, f.Seen)
 }
 
-func (f *Fault) activity() string {
+// Activity says what the kernel was doing, as "waiting for signal 7 from rank 1".
+func (f *Fault) Activity() string {
 	switch f.Wait {
 	case WaitPacketRoom, WaitStagingRoom:
 		return fmt.Sprintf("in send, waiting for rank %d to receive on channel %d", f.Peer, f.Index)

@@ -37,7 +37,9 @@ func TestTheCompilerAgrees(t *testing.T) {
 		abitest.Struct[Region]("Region", "Remote", "remote", "Keys", "keys"),
 		abitest.Struct[RankState]("RankState", "HostPage", "host_page", "Failed", "failed"),
 		abitest.Struct[HostPage]("HostPage", "abort", "abort", "code", "code", "wait", "wait", "peer", "peer",
-			"index", "index", "want", "want", "seen", "seen"),
+			"index", "index", "want", "want", "seen", "seen", "board", "posts"),
+		abitest.Const("kSealFactor", sealFactor),
+		abitest.Const("kAgeShift", ageShift),
 		abitest.Const("kVersion", Version),
 		abitest.Const("kAlign", Align),
 		abitest.Const("kTrialBytes", TrialBytes),
@@ -66,6 +68,7 @@ func TestKernelsUseExactlyTheMemoryOfAShape(t *testing.T) {
 		claims = append(claims,
 			abitest.Const(fmt.Sprintf("%s.mailbox_offset(%d)", shape, s.Channels), s.InboxBytes()),
 			abitest.Const(fmt.Sprintf("%s.channel_state_offset(%d)", shape, s.Channels), s.StateBytes()),
+			abitest.Const(fmt.Sprintf("%s.channel_state_offset(%d) + offsetof(ChannelState, send.unfenced)", shape, s.Channels/2), s.UnfencedOffset(s.Channels/2)),
 			abitest.Const(shape+".staging_lag()", s.StagingBytes-s.BufferedBytes()))
 	}
 	abitest.Check(t, headers, claims...)

@@ -11,14 +11,21 @@ import (
 const DefaultSpin = 10 * time.Millisecond
 
 const (
-	// greedy is how long a proxy spins without offering its core to others: about a round trip.
-	greedy = 20 * time.Microsecond
 	// A nap is a fixed share of the silence so far, so it delays a request by no more than that share.
 	// A wake-up costs up to 100 us in a virtual machine, which the longest nap keeps under 2% of a core.
 	napShare    = 16
 	shortestNap = 50 * time.Microsecond
 	longestNap  = 10 * time.Millisecond
 )
+
+// greedy is how long a proxy spins without offering its core to others: a round trip where cores are
+// many, and not at all where the work that it waits for is likely to need this one.
+var greedy = func() time.Duration {
+	if runtime.NumCPU() <= 4 {
+		return 0
+	}
+	return 50 * time.Microsecond
+}()
 
 // A Pacer is the idle policy of one proxy loop. A kernel cannot wake a thread, so a proxy must poll:
 // it spins for a while after its last work, and then looks ever less often.
@@ -46,7 +53,6 @@ func (p *Pacer) Idle() time.Duration {
 		return min(max(silence/napShare, shortestNap), longestNap)
 	}
 	if silence >= greedy {
-		// Where cores are few, the work that the proxy waits for may need this one.
 		runtime.Gosched()
 		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 	}

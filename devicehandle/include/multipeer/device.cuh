@@ -3,6 +3,7 @@
 #pragma once
 
 #include <multipeer/channel.cuh>
+#include <multipeer/element.cuh>
 #include <multipeer/functor.cuh>
 #include <multipeer/group.cuh>
 #include <multipeer/handle.cuh>

@@ -38,7 +38,6 @@ class Group {
   MULTIPEER_FN bool is_leader() const { return rank_ == 0; }
   MULTIPEER_FN unsigned id() const { return id_; }
   MULTIPEER_FN unsigned count() const { return count_; }
-  MULTIPEER_FN void sync() const { static_cast<const Self*>(this)->all(true); }
 
   // This group's part when count() groups divide a buffer. Parts start on multiples of 128 bytes,
   // so the last ones may be short or empty.
@@ -82,6 +81,7 @@ class Thread : public detail::Group<Thread> {
  public:
   MULTIPEER_FN Thread() : Group(0, 1, detail::thread_in_block(), detail::block_threads()) {}
 
+  MULTIPEER_FN void sync() const {}
   MULTIPEER_FN bool all(bool vote) const { return vote; }
 };
 
@@ -90,6 +90,7 @@ class Warp : public detail::Group<Warp> {
  public:
   MULTIPEER_FN Warp() : Warp(detail::thread_in_block()) {}
 
+  MULTIPEER_FN void sync() const { detail::warp_barrier(size()); }
   MULTIPEER_FN bool all(bool vote) const { return detail::warp_barrier(size(), vote); }
 
  private:
@@ -105,6 +106,7 @@ class Tile : public detail::Group<Tile> {
 
   // Which of its block's tiles this is.
   MULTIPEER_FN unsigned index() const { return index_; }
+  MULTIPEER_FN void sync() const { detail::named_barrier(index_ + 1, size()); }
   MULTIPEER_FN bool all(bool vote) const { return detail::named_barrier(index_ + 1, size(), vote); }
 
  private:
@@ -120,6 +122,7 @@ class Block : public detail::Group<Block> {
  public:
   MULTIPEER_FN Block() : Group(detail::thread_in_block(), detail::block_threads(), 0, 1) {}
 
+  MULTIPEER_FN void sync() const { detail::block_barrier(size()); }
   MULTIPEER_FN bool all(bool vote) const { return detail::block_barrier(size(), vote); }
 
   // Divides the block's warps evenly among `tiles` tiles, and returns the calling thread's. There

@@ -104,11 +104,20 @@ class Handle {
   MULTIPEER_FN Status barrier(const Group& group, uint32_t id = 0) const {
     if (!usable()) return Code::bad_version;
     if (id >= barriers()) return Code::bad_barrier;
-    return detail::barrier(group, watch(-1), data_, id, [&](int i) { return link(i); });
+    if (MULTIPEER_LIKELY((nvl_size() == size()) & !data_.queued_peers &
+                         (data_.nvl_size <= group.size()))) {
+      return detail::barrier_in_one_round(group, {Code::ok, watch(-1), shape(), {}}, data_, id);
+    }
+    return barrier_of_any(group, *this, id);
   }
 
  private:
   friend struct detail::Access;
+
+  template <class Group>
+  static MULTIPEER_OUTLINE Status barrier_of_any(Group group, Handle h, uint32_t id) {
+    return detail::barrier(group, h.watch(-1), h.data_, id, [&](int i) { return h.link(i); });
+  }
 
   MULTIPEER_FN bool usable() const { return data_.version == detail::kVersion; }
   MULTIPEER_FN bool has(int rank) const { return usable() && rank >= 0 && rank < size(); }

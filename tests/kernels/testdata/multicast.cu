@@ -48,8 +48,8 @@ struct Type {
   __device__ mp::uint64_t encode(mp::int64_t value) const {
     const float f = static_cast<float>(value);
     if (id == kFloat) return mp::detail::bit_cast<mp::uint32_t>(f);
-    if (id == kHalf) return mp::collective::to_half(f).bits;
-    return id == kBFloat16 ? mp::collective::to_bfloat16(f).bits : value;
+    if (id == kHalf) return mp::to_half(f).bits;
+    return id == kBFloat16 ? mp::to_bfloat16(f).bits : value;
   }
 
   __device__ __noinline__ mp::Status reduce(Calls c, size_t to, size_t from, size_t count,

@@ -2,11 +2,10 @@
 // follow. Also with one rank behind queues, of which every third is slow.
 
 #include <cstdio>
-#include <cstdlib>
 #include <list>
-#include <memory>
 #include <thread>
 
+#include "heap.h"
 #include "messages.cu"
 #include "one_sided.cu"
 #include "slow_nic.h"
@@ -16,20 +15,6 @@ namespace {
 
 constexpr int kRanks = 3;
 constexpr size_t kRoom = 40 << 10;
-
-class Heap {
- public:
-  char* zeroed(size_t bytes) {
-    bytes = mp::detail::round_up<size_t>(bytes, 128);
-    blocks_.emplace_back(static_cast<char*>(aligned_alloc(128, bytes)), free);
-    return static_cast<char*>(memset(blocks_.back().get(), 0, bytes));
-  }
-
-  void write(void* to, const void* from, size_t bytes) { memcpy(to, from, bytes); }
-
- private:
-  std::vector<std::unique_ptr<char, void (*)(void*)>> blocks_;
-};
 
 struct Launch {
   Kind kind;

@@ -27,7 +27,7 @@ struct SwitchUnit<T, decltype(void(T{} % 2))> {
 };
 
 template <class T>
-typename SwitchUnit<T>::Type multimem_reduce(const T* p, collective::Op op);
+typename SwitchUnit<T>::Type multimem_reduce(const T* p, Op op);
 
 }  // namespace multipeer::detail
 

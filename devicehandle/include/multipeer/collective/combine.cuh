@@ -2,9 +2,11 @@
 #pragma once
 
 #include <multipeer/collective/call.cuh>
-#include <multipeer/collective/element.cuh>
 
 namespace multipeer::collective::detail {
+
+using multipeer::detail::bit_cast;
+using multipeer::detail::Total;
 
 struct alignas(16) Chunk {
   uint64_t words[2];

@@ -35,11 +35,9 @@ MULTIPEER_FN bool await_arrival(const Link& link, uint32_t id) {
 template <class Group, class LinkTo>
 MULTIPEER_FN Status barrier(const Group& group, const Watch& watch, const HandleData& h,
                             uint32_t id, const LinkTo& link_to) {
-  const int32_t first = group.rank(), stride = group.size();
-  const bool takes_part = first < h.size;
-  const Link mine = link_to(first);
-  bool connected = !takes_part || mine.status == Code::ok;
-  for (int32_t i = first + stride; i < h.size; i += stride)
+  bool connected = true;
+  MULTIPEER_NO_UNROLL
+  for (int32_t i = group.rank(); i < h.size; i += group.size())
     connected &= link_to(i).status == Code::ok;
   if (!group.all(connected & watch.healthy())) {
     return group.all(connected) ? watch.failure() : Code::unconnected;
@@ -47,15 +45,33 @@ MULTIPEER_FN Status barrier(const Group& group, const Watch& watch, const Handle
   if (h.queued_peers && !group.all(flush_queues(group, watch, h))) return watch.failure();
 
   bool ok = true;
-  if (takes_part) {
-    fence();
-    ok = arrive(mine, id);
-    for (int32_t i = first + stride; ok && i < h.size; i += stride) ok = arrive(link_to(i), id);
-    ok = ok && await_arrival(mine, id);
-    for (int32_t i = first + stride; ok && i < h.size; i += stride)
-      ok = await_arrival(link_to(i), id);
-  }
+  if (static_cast<int32_t>(group.rank()) < h.size) fence();
+  MULTIPEER_NO_UNROLL
+  for (int32_t i = group.rank(); ok && i < h.size; i += group.size()) ok = arrive(link_to(i), id);
+  MULTIPEER_NO_UNROLL
+  for (int32_t i = group.rank(); ok && i < h.size; i += group.size())
+    ok = await_arrival(link_to(i), id);
   return watch.settle(group, ok);
+}
+
+// The same where there is no queue, and a thread for each member. What it must look up comes from
+// memory during the fence.
+template <class Group>
+MULTIPEER_FN Status barrier_in_one_round(const Group& group, Link link, const HandleData& h,
+                                         uint32_t id) {
+  bool ok = true;
+  group.sync();
+  if (static_cast<int32_t>(group.rank()) < h.size) {
+    link.watch.peer = h.members ? in_global(h.members)[group.rank()].world : group.rank();
+    const Vector* entry = reinterpret_cast<const Vector*>(&h.peers[link.watch.peer]);
+    const Vector halves[2] = {load_early(entry), load_early(entry + 1)};
+    const uint32_t failed = load_nearby(&h.state->failed);
+    fence();
+    memcpy(&link.entry, halves, sizeof(halves));
+    link.entry.queued = false;
+    ok = failed == 0 && arrive(link, id) && await_arrival(link, id);
+  }
+  return link.watch.settle(group, ok);
 }
 
 }  // namespace multipeer::detail

@@ -4,9 +4,6 @@
 #include <multipeer/detail/bulk_pipeline.cuh>
 #include <multipeer/window.cuh>
 
-#ifndef TUNE_UNITS
-#define TUNE_UNITS 4
-#endif
 namespace multipeer::detail {
 
 // A copy between this rank's part of one window and the peer's part of another.
@@ -45,7 +42,7 @@ MULTIPEER_FN bool copy_word(Crew crew, const Watch& watch, const Move& m) {
 }
 
 MULTIPEER_FN bool copy_aligned(Crew crew, const Watch& watch, const Move& m) {
-  constexpr uint32_t kDepth = TUNE_UNITS;
+  constexpr uint32_t kDepth = 4;
   const uint32_t stride = crew.size * 16, bytes = static_cast<uint32_t>(m.bytes);
   const char* src = m.src(watch.peer);
   bool healthy = true;

@@ -26,13 +26,18 @@ MULTIPEER_FN PeerEntry read_queued_entry(const PeerEntry* entry) {
 }
 
 struct Lane : Link {
+  MULTIPEER_FN Lane(const Link& link, uint32_t index)
+      : Link(link),
+        channel(index),
+        here_(kept(shape.mailbox(entry.inbox, index))),
+        there_(kept(shape.mailbox(entry.outbox, index))),
+        state_(kept(shape.channel_state(entry.state, index))) {}
+
   uint32_t channel;
 
-  MULTIPEER_FN Mailbox* here() const { return shape.mailbox(entry.inbox, channel); }
-  MULTIPEER_FN Mailbox* there() const { return shape.mailbox(entry.outbox, channel); }
-  MULTIPEER_FN ChannelState* state() const {
-    return in_global(shape.channel_state(entry.state, channel));
-  }
+  MULTIPEER_FN Mailbox* here() const { return here_; }
+  MULTIPEER_FN Mailbox* there() const { return there_; }
+  MULTIPEER_FN ChannelState* state() const { return in_global(state_); }
   MULTIPEER_FN Wire wire() const { return Link::wire(channel); }
 
   MULTIPEER_FN bool mapped() const { return (status == Code::ok) & !entry.queued; }
@@ -42,6 +47,10 @@ struct Lane : Link {
   MULTIPEER_FN void mark_unfenced(const Group& group) const {
     if (group.is_leader()) store_local(&state()->send.unfenced, 1);
   }
+
+ private:
+  Mailbox *here_, *there_;
+  ChannelState* state_;
 };
 
 }  // namespace multipeer::detail

@@ -33,7 +33,17 @@ enum class Wait : uint32_t {
   none,
 };
 
-// Pinned host memory: the host's abort word, and the record of the rank's first failed wait.
+// A wait that has lasted long. The seal, a hash of the key, tells when two waits have mixed theirs.
+struct alignas(32) Post {
+  Vector first;   // the key (peer, kind and index in 24, 8 and 32 bits), and what is wanted
+  Vector second;  // what was seen, and the seal and the age in 32 bits each
+};
+
+constexpr uint32_t kPosts = 1024, kSealFactor = 0x9e3779b1;
+constexpr uint32_t kAgeShift = 20;  // an age counts units of 2^20 ns
+
+// Pinned host memory: the host's abort word, the record of the rank's first failed wait, and a
+// board for its long waits.
 struct HostPage {
   uint32_t abort;
   alignas(64) uint32_t code;
@@ -42,6 +52,7 @@ struct HostPage {
   uint32_t index;
   uint64_t want;
   uint64_t seen;
+  alignas(64) Post posts[kPosts];
 };
 
 struct RankState {

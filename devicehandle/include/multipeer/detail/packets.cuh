@@ -28,7 +28,8 @@ constexpr size_t kMaxPacketBytes = 16 * 1024;
 // A receiver returns credit once it has taken this many lines.
 constexpr uint32_t kCreditLines = kLines / 4;
 
-static_assert(kMaxPacketBytes / 8 + kCreditLines <= kLines, "a drained ring must hold any message");
+static_assert(kMaxPacketBytes / 8 + 2 * kCreditLines <= kLines,
+              "a drained ring must hold any message");
 
 constexpr uint32_t kPhase = 1u << 31, kFenced = 1u << 30, kStaged = (1u << 15) - 1;
 
@@ -76,8 +77,7 @@ class PacketWriter : public Packets {
       : Packets(lane, &lane.state()->send.packets, lane.state()->send.packets, bytes),
         unfenced_(load_nearby(&lane.state()->send.unfenced)) {}
 
-  // Whether the message can be stored at once, and with no fence.
-  MULTIPEER_FN bool is_clear() const { return has_room() & (unfenced_ == 0); }
+  MULTIPEER_FN bool has_room() const { return reached(cursor_.credit, end() - kLines); }
 
   // Waits until the message fits. The whole group calls it and gets one answer.
   template <class Group>
@@ -88,17 +88,14 @@ class PacketWriter : public Packets {
                                    &lane_.here()->lines_taken, end() - kLines, cursor_.credit));
   }
 
-  MULTIPEER_FN void write_unordered(uint32_t line, uint64_t data) const {
-    store_halves(&lane_.there()->lines[slot(line)], packets(line, data));
-  }
-
   MULTIPEER_FN void write(uint32_t line, uint64_t data) const {
-    if (line != 0 || !unfenced_) return write_unordered(line, data);
+    Vector* to = &lane_.there()->lines[slot(line)];
+    const Vector both = packets(line, data);
+    if (MULTIPEER_LIKELY((line != 0) | (unfenced_ == 0))) return store_halves(to, both);
     // The channel's earlier puts and signals happen before this store, through the call's opening
     // barrier, and so before whatever follows the receiver's acquire.
-    Vector* to = &lane_.there()->lines[slot(0)];
-    store_release(&to->low, packets(0, data).low | uint64_t{kFenced} << 32);
-    store_relaxed(&to->high, packets(0, data).high);
+    store_release(&to->low, both.low | uint64_t{kFenced} << 32);
+    store_relaxed(&to->high, both.high);
     store_local(&lane_.state()->send.unfenced, 0);
   }
 
@@ -123,8 +120,6 @@ class PacketWriter : public Packets {
   MULTIPEER_FN void commit() const { *home_ = {end(), cursor_.credit, cursor_.sequence + 1}; }
 
  private:
-  MULTIPEER_FN bool has_room() const { return reached(cursor_.credit, end() - kLines); }
-
   MULTIPEER_FN Vector packets(uint32_t line, uint64_t data) const {
     const uint64_t tag_bits = uint64_t{tag(line)} << 32;
     return {tag_bits | (data & 0xffffffff), tag_bits | data >> 32};
@@ -191,6 +186,13 @@ class PacketReader : public Packets {
   // By the leader, between a barrier that follows every thread's construction and the call's last.
   MULTIPEER_FN void commit() const {
     *home_ = {end(), owes_credit() ? end() : cursor_.credit, cursor_.sequence + 1};
+  }
+
+  // In place of commit and return_credit, for a mapped peer and at most kCreditLines.
+  MULTIPEER_FN void commit_with_earlier_credit() const {
+    const bool owes = cursor_.line - cursor_.credit >= kCreditLines;
+    if (owes) store_relaxed(&lane_.there()->lines_taken, cursor_.line);
+    *home_ = {end(), owes ? cursor_.line : cursor_.credit, cursor_.sequence + 1};
   }
 
   // By the leader, after a barrier that follows every thread's reads.

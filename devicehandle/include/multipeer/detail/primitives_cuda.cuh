@@ -54,6 +54,13 @@ MULTIPEER_FN T* in_global(T* p) {
   return p;
 }
 
+// Makes the compiler keep a value, where it would otherwise work it out again at every use.
+template <class T>
+MULTIPEER_FN T* kept(T* p) {
+  asm("" : "+l"(p));
+  return p;
+}
+
 // ---- Atomic accesses to global memory.
 
 #define MULTIPEER_LOAD(name, type, op, reg)                             \
@@ -168,7 +175,16 @@ MULTIPEER_FN void store_halves(Vector* p, Vector v) {
 
 MULTIPEER_FN void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
-// ---- Barriers. Each orders memory among its threads and returns whether all voted true.
+// ---- Barriers. Each orders memory among its threads. With a vote, it returns whether all are
+// true.
+
+MULTIPEER_FN void warp_barrier(unsigned lanes) { __syncwarp(0xffffffffu >> (32 - lanes)); }
+
+MULTIPEER_FN void named_barrier(unsigned id, unsigned threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(round_up(threads, 32u)) : "memory");
+}
+
+MULTIPEER_FN void block_barrier(unsigned /*threads*/) { __syncthreads(); }
 
 MULTIPEER_FN bool warp_barrier(unsigned lanes, bool vote) {
   unsigned mask = 0xffffffffu >> (32 - lanes);

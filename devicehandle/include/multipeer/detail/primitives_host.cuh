@@ -29,6 +29,11 @@ inline T* in_global(T* p) {
 }
 
 template <class T>
+inline T* kept(T* p) {
+  return p;
+}
+
+template <class T>
 inline T load_relaxed(const T* p) {
   return __atomic_load_n(p, __ATOMIC_RELAXED);
 }
@@ -119,13 +124,15 @@ inline void fence() {
 #endif
 }
 
-inline bool warp_barrier(unsigned /*lanes*/, bool vote) { return host::warp_barrier(vote); }
+inline bool warp_barrier(unsigned /*lanes*/, bool vote = true) { return host::warp_barrier(vote); }
 
-inline bool named_barrier(unsigned id, unsigned threads, bool vote) {
+inline bool named_barrier(unsigned id, unsigned threads, bool vote = true) {
   return host::barrier(id, threads, vote);
 }
 
-inline bool block_barrier(unsigned threads, bool vote) { return host::barrier(0, threads, vote); }
+inline bool block_barrier(unsigned threads, bool vote = true) {
+  return host::barrier(0, threads, vote);
+}
 
 inline uint64_t now_ns() { return host::now_ns(); }
 

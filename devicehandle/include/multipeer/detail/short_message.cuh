@@ -1,49 +1,49 @@
 // The short cut for a small message of whole, aligned words on a mapped channel.
 //
-// A trip through memory takes 500 cycles, and a lone warp needs five for an instruction. So here
-// all that is unusual fails one test or one vote before anything has changed, and is left to the
-// general call. The cursor is read ahead of the opening barrier, which the last call's closing one
-// allows.
+// A trip through memory takes 300 cycles, and a lone warp needs five for an instruction. So all
+// that is unusual is left to the general call, and the cursor is read ahead of the opening barrier,
+// which the last call's closing one allows.
 #pragma once
 
 #include <multipeer/detail/message.cuh>
 
 namespace multipeer::detail {
 
-MULTIPEER_FN bool is_short(const Lane& lane, const void* buffer, size_t bytes) {
+MULTIPEER_FN bool is_short(const Lane& lane, const void* buffer, size_t bytes, size_t most) {
   return lane.mapped() & (buffer != nullptr) & ((address(buffer) | bytes) % 8 == 0) &
-         (bytes - 1 < kMaxPacketBytes);
+         (bytes - 1 < most);
 }
 
-// Calls `step(line)` for this thread's lines, until one fails. The first is peeled off the loop, as
-// a branch costs as much as five instructions.
-template <class Group, class Step>
-MULTIPEER_FN bool for_lines(const Group& group, uint32_t lines, const Step& step) {
-  bool ok = true;
-  if (group.rank() < lines) ok = step(group.rank());
-  if (MULTIPEER_LIKELY(lines <= group.size())) return ok;
+// The longest message that gives no thread two lines. Its code is built apart, and has no loop.
+template <class Group>
+MULTIPEER_FN size_t one_round(const Group& group) {
+  return least<uint32_t>(8 * group.size(), 8 * kCreditLines);
+}
+
+template <bool kOneRound, class Group, class F>
+MULTIPEER_FN Status send_short(const Group& group, const Lane& to, const char* src, uint32_t bytes,
+                               const F& f) {
+  MULTIPEER_ASSUME(bytes != 0 && !is_staged(bytes));
+  PacketWriter writer(to, bytes);
+  const bool healthy = to.watch.healthy();
+  group.sync();
+  if (!MULTIPEER_LIKELY(writer.has_room())) return send(group, to, src, bytes, f);
   MULTIPEER_NO_UNROLL
-  for (uint32_t line = group.rank() + group.size(); ok && line < lines; line += group.size())
-    ok = step(line);
-  return ok;
+  for (uint32_t line = group.rank(); healthy & (8 * line < bytes); line += group.size()) {
+    writer.write(line, apply(f, load<uint64_t>(src + 8 * line), 8 * line));
+    if (kOneRound) break;
+  }
+  if (group.is_leader()) writer.top_up(), writer.commit();
+  return to.watch.settle(group, healthy);
 }
 
 template <class Group, class F>
 MULTIPEER_FN Status send_any(const Group& group, const Lane& to, const char* src, size_t bytes,
                              const F& f) {
-  if (MULTIPEER_LIKELY(is_short(to, src, bytes))) {
-    MULTIPEER_ASSUME(bytes != 0 && !is_staged(bytes));
-    PacketWriter writer(to, bytes);
-    if (MULTIPEER_LIKELY(group.all(to.watch.healthy() & writer.is_clear()))) {
-      for_lines(group, writer.lines(), [&](uint32_t line) {
-        writer.write_unordered(line, apply(f, load<uint64_t>(src + 8 * line), 8 * line));
-        return true;
-      });
-      if (group.is_leader()) writer.top_up(), writer.commit();
-      group.sync();
-      return Code::ok;
-    }
-  }
+  const uint32_t n = static_cast<uint32_t>(bytes);
+  if (MULTIPEER_LIKELY(is_short(to, src, bytes, one_round(group))))
+    return send_short<true>(group, to, src, n, f);
+  if (is_short(to, src, bytes, kMaxPacketBytes)) return send_short<false>(group, to, src, n, f);
   return send(group, to, src, bytes, f);
 }
 
@@ -54,29 +54,43 @@ MULTIPEER_COLD Seen<uint64_t> await_line(Lane from, PacketCursor cursor, size_t 
   return {data, ok};
 }
 
-template <class Group, class F>
-MULTIPEER_FN Status recv_any(const Group& group, const Lane& from, char* dst, size_t bytes,
-                             const F& f) {
-  if (!MULTIPEER_LIKELY(is_short(from, dst, bytes))) return recv(group, from, dst, bytes, f);
+template <bool kOneRound, class Group, class F>
+MULTIPEER_FN Status recv_short(const Group& group, const Lane& from, char* dst, uint32_t bytes,
+                               const F& f) {
   MULTIPEER_ASSUME(bytes != 0 && !is_staged(bytes));
   const PacketCursor cursor = from.state()->recv.packets;
   const PacketReader reader(from, cursor, bytes);
-  if (!group.all(from.watch.healthy())) return from.watch.failure();
-  if (group.is_leader()) reader.commit();  // a failure is for good, so the cursor no longer matters
+  if (!MULTIPEER_LIKELY(group.all(from.watch.healthy()))) return from.watch.failure();
+  // A failure is for good, so the cursor can move at once. Credit for a message of one round waits
+  // for the next call, when the leader has time.
+  if (group.is_leader()) kOneRound ? reader.commit_with_earlier_credit() : reader.commit();
 
-  const bool ok = for_lines(group, reader.lines(), [&](uint32_t line) {
+  uint32_t failed = 0;
+  MULTIPEER_NO_UNROLL
+  for (uint32_t line = group.rank(); 8 * line < bytes; line += group.size()) {
     uint64_t data;
-    if (!MULTIPEER_LIKELY(reader.try_read(line, data))) {
-      const Seen<uint64_t> late = await_line(from, cursor, bytes, line);
-      if (!late.ok) return false;
-      data = late.value;
+    if (MULTIPEER_LIKELY(reader.try_read(line, data))) {
+      store(dst + 8 * line, apply(f, data, 8 * line));
+    } else if (const Seen<uint64_t> late = await_line(from, cursor, bytes, line); late.ok) {
+      store(dst + 8 * line, apply(f, late.value, 8 * line));
+    } else {
+      failed = 1;
     }
-    store(dst + 8 * line, apply(f, data, 8 * line));
-    return true;
-  });
-  if (!MULTIPEER_LIKELY(group.all(ok))) return from.watch.failure();
-  if (group.is_leader()) reader.return_credit();
+    if (kOneRound || failed) break;
+  }
+  if (!MULTIPEER_LIKELY(group.all(failed == 0))) return from.watch.failure();
+  if (!kOneRound && group.is_leader()) reader.return_credit();
   return Code::ok;
+}
+
+template <class Group, class F>
+MULTIPEER_FN Status recv_any(const Group& group, const Lane& from, char* dst, size_t bytes,
+                             const F& f) {
+  const uint32_t n = static_cast<uint32_t>(bytes);
+  if (MULTIPEER_LIKELY(is_short(from, dst, bytes, one_round(group))))
+    return recv_short<true>(group, from, dst, n, f);
+  if (is_short(from, dst, bytes, kMaxPacketBytes)) return recv_short<false>(group, from, dst, n, f);
+  return recv(group, from, dst, bytes, f);
 }
 
 }  // namespace multipeer::detail

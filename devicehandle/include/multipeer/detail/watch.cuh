@@ -60,6 +60,21 @@ struct Watch {
   }
 };
 
+// A wait is long from here on. No shorter one writes to the host.
+constexpr uint64_t kLongWaitNs = 10'000'000;
+
+// Shows a long wait to the host. It posts at every look, in a place that changes with its age, so
+// no wait hides another for long. It is in line and loads nothing: a call that returns, or a search
+// for a free place, would cost the hot paths registers.
+MULTIPEER_FN void show(HostPage* page, int32_t peer, Awaited what, uint64_t waited_ns) {
+  const uint32_t whom = static_cast<uint32_t>(peer) << 8 | static_cast<uint32_t>(what.wait);
+  const uint32_t seal = (whom * kSealFactor + what.index + 1) * kSealFactor;
+  const uint32_t age = static_cast<uint32_t>(waited_ns >> kAgeShift);
+  Post* post = &page->posts[seal * (age | 1) / (~0u / kPosts + 1)];
+  store_halves(&post->first, {uint64_t{whom} << 32 | what.index, what.want});
+  store_halves(&post->second, {what.seen, uint64_t{seal} << 32 | age});
+}
+
 // One thread's wait:
 //
 //   for (Spin spin; !poll();) {
@@ -76,7 +91,11 @@ class Spin {
     uint64_t now = now_ns();
     if (since_ == 0) since_ = now;
     bool aborted = load_relaxed(&watch.rank->host_page->abort) != 0;
-    if (!aborted && (now < since_ || now - since_ < watch.timeout_ns)) return true;
+    const uint64_t waited_ns = now < since_ ? 0 : now - since_;
+    if (!aborted && waited_ns < watch.timeout_ns) {
+      if (waited_ns >= kLongWaitNs) show(watch.rank->host_page, watch.peer, what, waited_ns);
+      return true;
+    }
     fail(watch.rank, aborted ? Code::aborted : Code::timeout, watch.peer, what);
     return false;
   }
@@ -90,18 +109,11 @@ class Spin {
 // Returns whether `met(seen)`. If not, the caller goes on with a Spin.
 template <class T, class Poll, class Met>
 MULTIPEER_FN bool poll_briefly(T& seen, const Poll& poll, const Met& met) {
-#ifdef TUNE_POLL
-  uint32_t left = time_to_look() ? 1 : 16;
-  do {
-    seen = poll();
-  } while (!met(seen) && --left);
-#else
   bool due;
   do {
     seen = poll();
     due = time_to_look();
   } while (!met(seen) && !due);
-#endif
   return met(seen);
 }
 

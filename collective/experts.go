@@ -1,0 +1,217 @@
+package collective
+
+import (
+	"context"
+	_ "embed"
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/devicehandle"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/prebuilt"
+	"github.com/multipeer/multipeer/transport"
+)
+
+//go:generate ../internal/prebuilt/generate.sh experts.cu sm_80
+
+var (
+	//go:embed ptx/experts.sm_80.ptx
+	expertsPTX []byte
+
+	expertsCode = prebuilt.Code{SM80: expertsPTX}
+)
+
+// Experts moves the tokens of a mixture-of-experts layer to their experts and back. The experts are dealt
+// to the members in equal consecutive runs, the last of which may be short. A row is Hidden values of bf16.
+//
+// A layer is three steps on one stream, none of which involves the host:
+//
+//  1. [Experts.Dispatch] fills Received, Offsets and Rows.
+//  2. The caller's kernels run local expert i on assignments Offsets[i] to Offsets[i+1]-1. Assignment a
+//     takes row Rows[a] of Received, and gives row a of Outputs.
+//  3. [Experts.Combine] sums each token's outputs by their weights.
+//
+// These count among the communicator's calls. The slices stay in place until Close, and need no Free.
+type Experts struct {
+	// Received holds each token once, however many of its experts are here, by rank and then by token.
+	Received *transport.Window
+	// Offsets holds a uint32 for each expert of a full run, and one more.
+	Offsets *transport.Window
+	// Rows holds a uint32 for each assignment. Those of one expert ascend.
+	Rows *transport.Window
+	// Outputs has a row for each assignment.
+	Outputs *transport.Window
+	// Routing holds the last dispatch's [Routing].
+	Routing *transport.Window
+
+	comm    *Communicator
+	options ExpertOptions
+	module  *device.Module
+	kernels [len(expertKernels)]*device.Kernel
+	window  *transport.Window
+	layer   layer
+	closed  atomic.Bool
+}
+
+// Routing is the outcome of a dispatch.
+type Routing struct {
+	// Status is the same on all members. Unless it is OK no token moves, the Offsets are zero and Combine
+	// writes nothing. NoRoom (see Needed) and BadArgument (an id that is no expert's) do no other harm.
+	Status devicehandle.Status
+	// Sent and Received count this rank's tokens, and Assignments the rows of its Outputs.
+	Sent, Received, Assignments uint32
+	// Needed is the least [ExpertOptions.Capacity] that holds this batch.
+	Needed uint32
+}
+
+const (
+	route = iota
+	dispatch
+	index
+	giveBack
+	gatherSums
+)
+
+var expertKernels = [...]string{route: "route", dispatch: "dispatch", index: "index", giveBack: "give_back", gatherSums: "gather"}
+
+// NewExperts makes the buffers of a layer. Like [New] it is collective over the whole job, and an error on one
+// rank is an error on all. The members of a team must give the same options.
+func NewExperts(ctx context.Context, c *Communicator, o ExpertOptions) (*Experts, error) {
+	if c == nil {
+		return nil, errors.New("NewExperts needs a communicator")
+	}
+	e := &Experts{comm: c}
+	if err := e.open(ctx, o); err != nil {
+		return nil, errors.Join(fmt.Errorf("cannot set up the experts: %w", err), e.Close(ctx))
+	}
+	return e, nil
+}
+
+func (e *Experts) open(ctx context.Context, o ExpertOptions) (err error) {
+	team := e.comm.team
+	t := team.Transport()
+	if e.options, err = o.resolved(team.Size()); err == nil {
+		err = e.load(t.Device())
+	}
+	options, err := gather(ctx, t, e.options, err)
+	if err != nil {
+		return err
+	}
+	for member := range team.Size() {
+		if rank := team.ToWorld(member); options[rank] != e.options {
+			err = fmt.Errorf("its options are %+v and rank %d's are %+v; all members must give the same", e.options, rank, options[rank])
+		}
+	}
+	parts := e.options.lay(team.Size(), e.networked())
+	sizes, err := gather(ctx, t, parts.bytes, err)
+	if err != nil {
+		return err
+	}
+	if e.window, err = t.NewWindow(ctx, slices.Max(sizes)); err != nil {
+		return err
+	}
+	_, err = gather(ctx, t, true, e.furnish(&parts))
+	return err
+}
+
+func (e *Experts) networked() bool { return e.comm.arg.Domains > 1 }
+
+func (e *Experts) load(dev *device.Device) (err error) {
+	if e.comm.closed.Load() {
+		return errors.New("the communicator has been closed")
+	}
+	if e.module, err = expertsCode.Load(dev); err != nil {
+		return fmt.Errorf("cannot load its kernels: %w", err)
+	}
+	for i := 0; i < len(e.kernels) && err == nil; i++ {
+		e.kernels[i], err = e.module.Kernel("mp_experts_" + expertKernels[i])
+	}
+	return err
+}
+
+// furnish points the kernels' argument and the caller's slices into the window.
+func (e *Experts) furnish(p *layerParts) (err error) {
+	team := e.comm.team
+	e.layer = p.layer(&e.options, e.window)
+	slice := func(part extent) (w *transport.Window) {
+		if err == nil {
+			w, err = e.window.Slice(part.offset, part.bytes)
+		}
+		return w
+	}
+	e.Received, e.Offsets, e.Rows = slice(p.received), slice(p.offsets), slice(p.rows)
+	e.Outputs, e.Routing = slice(p.outputs), slice(p.summary)
+
+	bases := make([]device.Ptr, team.Size())
+	for member := range bases {
+		bases[member] = e.window.PeerPtr(team.ToWorld(member))
+	}
+	return errors.Join(err, team.Transport().Device().Write(e.layer.Bases, layout.Bytes(bases...)))
+}
+
+// Local returns the first of this rank's experts, and how many it has.
+func (e *Experts) Local() (first, count int) {
+	each := int(e.layer.ExpertsPerRank)
+	first = min(e.comm.team.Rank()*each, e.options.Experts)
+	return first, min(each, e.options.Experts-first)
+}
+
+// Dispatch queues the sending of count rows, which may differ between ranks and may be none. ids points to
+// TopK int64 for each: its experts, or -1 for a masked choice. weights points to as many float32. The kernels
+// read all three when they run, so a graph can be replayed with others.
+func (e *Experts) Dispatch(s *device.Stream, tokens Place, count int, ids, weights device.Ptr) error {
+	err := one(tokens).check("input", count, e.options.rowBytes())
+	switch {
+	case err != nil:
+	case count > e.options.Tokens:
+		err = fmt.Errorf("there are %d tokens, and ExpertOptions.Tokens is %d", count, e.options.Tokens)
+	case tokens.Offset%octetBytes != 0:
+		err = fmt.Errorf("the input's offset, %d, must be a multiple of %d", tokens.Offset, octetBytes)
+	case count > 0 && (ids == 0 || weights == 0 || ids%8 != 0 || weights%4 != 0):
+		err = errors.New("ids and weights must be set, and aligned")
+	default:
+		b := batch{Window: tokens.Window.Handle(), Offset: tokens.Offset, IDs: ids, Weights: weights, Tokens: count}
+		if err = e.launch(s, route, b); err == nil {
+			err = errors.Join(e.launch(s, dispatch, b), e.launch(s, index))
+		}
+	}
+	return e.comm.explain("dispatch", err)
+}
+
+// Combine queues the sums of the last dispatch: a row at dst, a multiple of 16, for each token that this rank
+// gave. One whose choices are all masked gets zeros. The sums are made in float32, and have the same bits in
+// every run; a rank that is not mapped rounds its part to bf16 first.
+func (e *Experts) Combine(s *device.Stream, dst device.Ptr) (err error) {
+	switch {
+	case dst == 0 || dst%octetBytes != 0:
+		err = fmt.Errorf("the output's address, %v, must be set, and a multiple of %d", dst, octetBytes)
+	case e.networked():
+		err = e.launch(s, giveBack)
+	}
+	if err == nil {
+		err = e.launch(s, gatherSums, dst)
+	}
+	return e.comm.explain("combine", err)
+}
+
+func (e *Experts) launch(s *device.Stream, kernel int, more ...any) error {
+	if e.closed.Load() {
+		return errors.New("the experts have been closed")
+	}
+	blocks := e.comm.Lanes()
+	if kernel == route {
+		blocks = 1
+	}
+	return e.comm.launch(s, e.kernels[kernel], blocks, append([]any{e.layer}, more...)...)
+}
+
+// Close frees the buffers, in the manner of [Communicator.Close].
+func (e *Experts) Close(ctx context.Context) error {
+	if e.closed.Swap(true) {
+		return nil
+	}
+	return release(ctx, e.comm.team.Transport(), e.module, e.window)
+}

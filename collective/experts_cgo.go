@@ -1,0 +1,13 @@
+package collective
+
+// const void* multipeer_experts_kernels(void);
+import "C"
+
+import "embed"
+
+// Embedding makes Go's cache see the kernels change.
+//
+//go:embed experts*.cu*
+var _ embed.FS
+
+func init() { expertsCode.Host = C.multipeer_experts_kernels() }
