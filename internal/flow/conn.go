@@ -35,7 +35,8 @@ type Conn struct {
 	inline  int
 	flows   []*flow
 	turn    int // the flow that wins the next tie
-	failure atomic.Pointer[error]
+	failure firstError
+	loss    firstError
 
 	out      []byte // frames that the socket has not taken
 	sendErr  error  // counts only once the other end's last words have been read
@@ -85,16 +86,17 @@ func (c *Conn) freest() (best *flow) {
 }
 
 // Flush offers the queued announcements to the socket, in one system call. What that does not take stays
-// for the next Flush.
-func (c *Conn) Flush() {
+// for the next Flush, and the result is then false.
+func (c *Conn) Flush() bool {
 	if len(c.out) == 0 || c.sendErr != nil {
-		return
+		return true
 	}
 	var n int
 	if n, c.sendErr = send(c.Control, c.out); c.sendErr != nil {
 		c.readable, c.ending = true, true
 	}
 	c.out = c.out[:copy(c.out, c.out[n:])]
+	return len(c.out) == 0 || c.sendErr != nil
 }
 
 // Next fills in the next message, if one had arrived by the last [Engine.Poll].
@@ -102,7 +104,7 @@ func (c *Conn) Next(m *Message) bool {
 	for {
 		n, err := m.parse(c.in[c.from:c.to], len(c.flows))
 		if err != nil {
-			c.fail(err)
+			c.failure.set(err)
 			return false
 		}
 		if c.from += n; n > 0 && len(m.Head) > 0 {
@@ -124,7 +126,7 @@ func (c *Conn) fill() bool {
 		err = cmp.Or(c.sendErr, err)
 	}
 	if err != nil {
-		c.fail(fmt.Errorf("control connection: %w", err))
+		c.failure.set(fmt.Errorf("control connection: %w", err))
 	}
 	// A short read has emptied the socket, and whatever comes next is a new event.
 	c.to += n
@@ -157,23 +159,37 @@ func (c *Conn) tick() {
 		c.silent = 0 // it is the owner who is not listening
 	}
 	if c.silent > ticks {
-		c.fail(fmt.Errorf("control connection: silent for %v", c.timeout))
+		c.lose(fmt.Errorf("control connection: silent for %v", c.timeout))
 	}
 	// A parcel is sent as soon as it is announced. A sender, though, may be kept waiting with good reason.
 	for _, f := range c.flows {
 		if moved := f.in.moved.Load(); moved != f.lastMoved || !f.in.busy() {
 			f.lastMoved, f.stalled = moved, 0
 		} else if f.stalled++; f.stalled > ticks {
-			c.fail(fmt.Errorf("data connection %d: stalled for %v", f.index, c.timeout))
+			c.lose(fmt.Errorf("data connection %d: stalled for %v", f.index, c.timeout))
 		}
 	}
 }
 
-func (c *Conn) fail(err error) { c.failure.CompareAndSwap(nil, &err) }
+func (c *Conn) lose(err error) {
+	c.failure.set(err)
+	c.loss.set(err)
+}
 
-// Err returns why the Conn is broken, or nil. Tickets of a broken Conn may never be done.
-func (c *Conn) Err() error {
-	if err := c.failure.Load(); err != nil {
+// Err returns why the Conn is broken, or nil. No message follows those that have arrived.
+func (c *Conn) Err() error { return c.failure.get() }
+
+// Lost returns why no further ticket will be done, or nil. The end of the control connection is not yet such
+// a reason: what the other end sent before it closed can still land, until its silence has lasted too long.
+func (c *Conn) Lost() error { return c.loss.get() }
+
+// A firstError keeps the first error that any goroutine gives it.
+type firstError struct{ err atomic.Pointer[error] }
+
+func (f *firstError) set(err error) { f.err.CompareAndSwap(nil, &err) }
+
+func (f *firstError) get() error {
+	if err := f.err.Load(); err != nil {
 		return *err
 	}
 	return nil

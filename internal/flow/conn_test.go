@@ -239,6 +239,27 @@ func TestLastWordsComeBeforeTheEnd(t *testing.T) {
 	require.ErrorIs(t, b.Err(), unix.EPIPE)
 }
 
+func TestParcelLandsAfterItsSenderHasClosed(t *testing.T) {
+	ends := socketPairs(t, 1)
+	a, b := open(t, ends[0], 0, 0), open(t, ends[1], 0, 0)
+	body := noise(2 * testInline)
+	sent, _ := a.Send([]byte{0}, body)
+	poll(t, sent.Done, a)
+	a.Close()
+
+	var m Message
+	poll(t, func() bool { return b.Next(&m) }, b)
+	poll(t, func() bool { return !b.Next(new(Message)) && b.Err() != nil }, b)
+	got := make([]byte, len(body))
+	landed, _ := b.Receive(m.Parcel, got)
+	poll(t, landed.Done, b)
+	assert.Equal(t, body, got)
+
+	require.NoError(t, b.Lost())
+	b.Receive(m.Parcel, got)
+	poll(t, func() bool { return b.Lost() != nil }, b)
+}
+
 func TestWaitEndsForAMessageAParcelOrAWake(t *testing.T) {
 	for threads := range 2 {
 		ends := socketPairs(t, 1)
@@ -257,7 +278,7 @@ func TestWaitEndsForAMessageAParcelOrAWake(t *testing.T) {
 		}
 
 		var m Message
-		flushed := later(a.Flush)
+		flushed := later(func() { a.Flush() })
 		await(func() bool { return b.Next(&m) })
 		<-flushed
 		got := make([]byte, len(body))

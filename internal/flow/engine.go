@@ -106,6 +106,12 @@ func (e *Engine) Wait(limit time.Duration) {
 	e.own.sleep(e.epoll, max(0, min(limit, e.due-time.Since(e.start))))
 }
 
+// Watch makes a write to an eventfd end Waits until the next Poll: a Wake for code that is not in Go.
+func (e *Engine) Watch(eventfd int) error {
+	watch := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET, Fd: int32(eventfd)}
+	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(e.epoll, unix.EPOLL_CTL_ADD, eventfd, &watch))
+}
+
 // Wake ends the current Wait, or else the next. It must not be called after Close.
 func (e *Engine) Wake() { e.own.bell.ring() }
 

@@ -101,7 +101,7 @@ func (p *pump) turn() (worked bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, f := range p.flows {
-		if f.conn.Err() != nil {
+		if f.conn.Lost() != nil {
 			continue
 		}
 		sent, err := f.out.move(f.fd, send)
@@ -110,7 +110,7 @@ func (p *pump) turn() (worked bool) {
 			received, err = f.in.move(f.fd, receive)
 		}
 		if err != nil {
-			f.conn.fail(fmt.Errorf("data connection %d: %w", f.index, err))
+			f.conn.lose(fmt.Errorf("data connection %d: %w", f.index, err))
 		}
 		worked = worked || sent || received || err != nil
 	}
@@ -129,7 +129,7 @@ func (p *pump) sleep(also int, limit time.Duration) {
 		if f.in.busy() {
 			events |= unix.POLLIN
 		}
-		if events != 0 && f.conn.Err() == nil {
+		if events != 0 && f.conn.Lost() == nil {
 			p.watched = append(p.watched, unix.PollFd{Fd: int32(f.fd), Events: events})
 		}
 	}
