@@ -28,25 +28,34 @@ func Choose(proven ...netip.Addr) ([]netip.Addr, error) {
 	if filter.IsZero() && len(proven) > 0 {
 		return proven, nil
 	}
-	all, err := hostAddrs()
+	all, err := Interfaces()
 	if err != nil {
-		return nil, fmt.Errorf("cannot list the network interfaces: %w", err)
+		return nil, err
 	}
 	return choose(all, filter, proven)
 }
 
-// A hostAddr is one address of an interface that is up.
-type hostAddr struct {
-	ifname string
-	addr   netip.Addr
+// An Interface is one address of an interface that is up.
+type Interface struct {
+	Name string
+	Addr netip.Addr
 }
 
-func hostAddrs() ([]hostAddr, error) {
+// Interfaces returns this host's addresses, in the kernel's order.
+func Interfaces() ([]Interface, error) {
+	all, err := hostAddrs()
+	if err != nil {
+		return nil, fmt.Errorf("cannot list the network interfaces: %w", err)
+	}
+	return all, nil
+}
+
+func hostAddrs() ([]Interface, error) {
 	interfaces, err := net.Interfaces()
 	if err != nil {
 		return nil, err
 	}
-	var all []hostAddr
+	var all []Interface
 	for _, ifc := range interfaces {
 		if ifc.Flags&net.FlagUp == 0 || ifc.Flags&net.FlagRunning == 0 {
 			continue
@@ -58,39 +67,39 @@ func hostAddrs() ([]hostAddr, error) {
 		for _, a := range addrs {
 			// A link-local IPv6 address means nothing without the name of the dialer's interface.
 			if p, err := netip.ParsePrefix(a.String()); err == nil && (p.Addr().Is4() || !p.Addr().IsLinkLocalUnicast()) {
-				all = append(all, hostAddr{ifc.Name, p.Addr()})
+				all = append(all, Interface{ifc.Name, p.Addr()})
 			}
 		}
 	}
 	return all, nil
 }
 
-func choose(all []hostAddr, filter namefilter.Filter, proven []netip.Addr) ([]netip.Addr, error) {
+func choose(all []Interface, filter namefilter.Filter, proven []netip.Addr) ([]netip.Addr, error) {
 	if len(all) == 0 {
 		return nil, errors.New("no network interface is up, not even loopback")
 	}
-	allowed := slices.DeleteFunc(slices.Clone(all), func(a hostAddr) bool { return !filter.Match(a.ifname) })
+	allowed := slices.DeleteFunc(slices.Clone(all), func(a Interface) bool { return !filter.Match(a.Name) })
 	if len(allowed) == 0 {
 		var names []string
 		for _, a := range all {
-			names = append(names, a.ifname)
+			names = append(names, a.Name)
 		}
 		return nil, env.SocketIfname.Errorf("leaves none of the interfaces that are up and have an address: %s",
 			strings.Join(slices.Compact(names), ", "))
 	}
 	for _, a := range allowed {
-		if slices.Contains(proven, a.addr) {
-			return []netip.Addr{a.addr}, nil
+		if slices.Contains(proven, a.Addr) {
+			return []netip.Addr{a.Addr}, nil
 		}
 	}
-	slices.SortStableFunc(allowed, func(a, b hostAddr) int { return cmp.Compare(a.doubt(), b.doubt()) })
-	if allowed[0].addr.IsLoopback() {
-		return []netip.Addr{allowed[0].addr}, nil
+	slices.SortStableFunc(allowed, ByDoubt)
+	if allowed[0].Addr.IsLoopback() {
+		return []netip.Addr{allowed[0].Addr}, nil
 	}
 	var addrs []netip.Addr
 	for _, a := range allowed {
-		if !a.addr.IsLoopback() && len(addrs) < MaxAddrs {
-			addrs = append(addrs, a.addr)
+		if !a.Addr.IsLoopback() && len(addrs) < MaxAddrs {
+			addrs = append(addrs, a.Addr)
 		}
 	}
 	return addrs, nil
@@ -99,16 +108,19 @@ func choose(all []hostAddr, filter namefilter.Filter, proven []netip.Addr) ([]ne
 // hostOnly holds the prefixes of interfaces that seldom lead to another host.
 var hostOnly = []string{"docker", "br-", "veth", "virbr", "cni", "podman", "lxc", "lxd", "kube-", "nodelocaldns"}
 
+// ByDoubt sorts first the addresses that another host is likeliest to reach.
+func ByDoubt(a, b Interface) int { return cmp.Compare(a.doubt(), b.doubt()) }
+
 // doubt ranks an address: the lower, the likelier that another host can reach it.
-func (a hostAddr) doubt() int {
+func (a Interface) doubt() int {
 	doubt := 0
-	if a.addr.Is6() {
+	if a.Addr.Is6() {
 		doubt++
 	}
-	if a.addr.IsLinkLocalUnicast() || slices.ContainsFunc(hostOnly, func(p string) bool { return strings.HasPrefix(a.ifname, p) }) {
+	if a.Addr.IsLinkLocalUnicast() || slices.ContainsFunc(hostOnly, func(p string) bool { return strings.HasPrefix(a.Name, p) }) {
 		doubt += 2
 	}
-	if a.addr.IsLoopback() {
+	if a.Addr.IsLoopback() {
 		doubt += 4
 	}
 	return doubt

@@ -13,7 +13,7 @@ import (
 
 func TestChoose(t *testing.T) {
 	ip := netip.MustParseAddr
-	host := []hostAddr{
+	host := []Interface{
 		{"lo", ip("127.0.0.1")}, {"lo", ip("::1")}, {"docker0", ip("172.17.0.1")},
 		{"eth0", ip("2001:db8::2")}, {"eth0", ip("192.0.2.2")}, {"ib0", ip("198.51.100.2")},
 	}

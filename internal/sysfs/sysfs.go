@@ -82,6 +82,12 @@ func (r Root) Hostname() string { return r.text("proc/sys/kernel/hostname") }
 // NetNamespace identifies the process's network namespace, which bounds abstract Unix sockets.
 func (r Root) NetNamespace() string { return strings.Trim(r.link("proc/self/ns/net"), "net:[]") }
 
+// NetDevice returns the folder of a network interface's hardware, and its speed in Mb/s.
+func (r Root) NetDevice(ifname string) (dir string, speed int) {
+	dir, _ = filepath.EvalSymlinks(r.path("sys/class/net", ifname, "device"))
+	return dir, int(LeadingNumber(r.text("sys/class/net", ifname, "speed")))
+}
+
 // SharedMemory identifies the file system at /dev/shm.
 func (r Root) SharedMemory() string {
 	var st unix.Stat_t
