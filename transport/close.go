@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/multipeer/multipeer/internal/nvtx"
 )
 
 // maxCloseWait is far more than aborted kernels need to end, even those that take turns on a GPU.
@@ -24,12 +26,14 @@ const maxCloseWait = 10 * time.Second
 // through which kernels cannot reach a rank that is gone.
 //
 // Memory that was shared by [nvl.IPC] may be freed only after the peers have let go of it. Where
-// they do not all close within half that time, or the transport has failed, it stays allocated until
-// the process ends, with a warning.
+// they do not all close within half that time, it stays allocated until the process ends, with a
+// warning. After a failure, Close waits only for mapped peers that are alive, and not for network peers.
 func (t *MultiPeerTransport) Close() error {
+	defer nvtx.Range("Close")()
 	t.closing.Do(func() {
 		t.health.poll()
 		t.health.fail(ErrClosed)
+		t.health.shut()
 		go func() {
 			defer close(t.released)
 			t.closeErr = t.release()
@@ -62,6 +66,9 @@ func (t *MultiPeerTransport) release() error {
 	if t.links != nil {
 		errs = append(errs, t.drain())
 	}
+	t.inspecting.Lock()
+	t.releasing = true
+	t.inspecting.Unlock()
 	for w := range t.windows {
 		w.freed.Store(true)
 	}
@@ -77,7 +84,12 @@ func (t *MultiPeerTransport) release() error {
 		t.job.Log.Warn("memory shared by legacy IPC stays allocated until the process ends, because peers may still use it")
 		return t.closeError(errs)
 	}
+	return t.closeError(append(errs, t.retained.afterLast(t.freeMemory)))
+}
 
+// freeMemory is the last step of release.
+func (t *MultiPeerTransport) freeMemory() error {
+	var errs []error
 	for s := range t.segments {
 		errs = append(errs, s.free())
 	}
@@ -88,10 +100,10 @@ func (t *MultiPeerTransport) release() error {
 		errs = append(errs, t.tables.Free())
 	}
 	errs = append(errs, t.teams.close())
-	if t.job.Device != t.config.Device {
+	if t.owners.drop() {
 		errs = append(errs, t.job.Device.Close())
 	}
-	return t.closeError(errs)
+	return errors.Join(errs...)
 }
 
 // drain delivers what the rank's kernels have left in its queues, unless the job has failed.
@@ -129,21 +141,27 @@ func (t *MultiPeerTransport) leave() (unused bool) {
 		return true
 	}
 	inJob, own := t.mapper.Loans()
-	if !inJob && !t.needsPeersToStop() {
+	exposed := own || t.lendsMemory()
+	if !inJob && !exposed && (!t.view.Load().exchanged || !t.links.InJob()) {
 		return true
 	}
-	return plane.Farewell(t.closeWait/2) || !own
+	deadline := time.Now().Add(t.closeWait / 2)
+	all := plane.Farewell(time.Until(deadline))
+	if !all && plane.Err() != nil && exposed {
+		all = plane.AwaitStopped(time.Until(deadline), t.NVLPeers())
+	}
+	return all || !own
 }
 
-// needsPeersToStop reports whether the peers' kernels could come to harm if this rank went first. All
-// ranks agree on it.
-func (t *MultiPeerTransport) needsPeersToStop() bool {
+// lendsMemory reports whether mapped peers reach memory that their mappings do not keep safe: a caller's
+// buffer, or a multicast object. All ranks agree on it.
+func (t *MultiPeerTransport) lendsMemory() bool {
 	for s := range t.segments {
 		if s.borrowed {
 			return true
 		}
 	}
-	return t.hasMulticast() || t.view.Load().exchanged && t.links.InJob()
+	return t.hasMulticast()
 }
 
 func (t *MultiPeerTransport) closeError(errs []error) error {

@@ -1,6 +1,7 @@
 package transport_test
 
 import (
+	"errors"
 	"testing"
 	"time"
 
@@ -176,5 +177,27 @@ func TestFreeWaitsForThePeersKernels(t *testing.T) {
 		require.Empty(r, freed, "Free returned while rank 1's kernel ran")
 		write[uint32](r, tr, basesOf(r, tr, gate)[1], 1)
 		require.NoError(r, <-freed)
+	})
+}
+
+// The owner may free a registered buffer as soon as Close returns, and an aborted kernel may write a while longer.
+func TestCloseAfterAFailureWaitsForMappedPeersOfACallersBuffer(t *testing.T) {
+	ranktest.Run(t, ranktest.Job{Ranks: 2}, func(r *ranktest.Rank) {
+		tr := connectOn(r, ownDevice(r))
+		buffer, err := tr.Device().Alloc(64)
+		require.NoError(r, err)
+		_, err = tr.Register(r.Ctx, buffer.Ptr(), 64)
+		require.NoError(r, err)
+		r.Barrier()
+		tr.Abort(errors.New("enough"))
+		tr.SetCloseWait(time.Hour)
+		closed := make(chan error, 1)
+		if r.Rank == 0 {
+			go func() { closed <- tr.Close() }()
+			time.Sleep(100 * time.Millisecond)
+			require.Empty(r, closed)
+		}
+		r.Barrier()
+		require.NoError(r, tr.Close())
 	})
 }

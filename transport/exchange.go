@@ -9,6 +9,7 @@ import (
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/internal/links"
+	"github.com/multipeer/multipeer/internal/nvtx"
 	"github.com/multipeer/multipeer/internal/subtransport"
 	"github.com/multipeer/multipeer/nvl"
 	"github.com/multipeer/multipeer/self"
@@ -24,6 +25,7 @@ import (
 //
 // After an error the transport has failed, on all ranks, and only needs closing.
 func (t *MultiPeerTransport) Exchange(ctx context.Context) error {
+	defer nvtx.Range("Exchange")()
 	return t.collective(ctx, t.config.Timeout, func(ctx context.Context) error {
 		if t.view.Load().exchanged {
 			return nil

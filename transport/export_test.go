@@ -24,3 +24,9 @@ func (t *MultiPeerTransport) HeapSegments() (sizes []int) {
 	}
 	return sizes
 }
+
+// HoldJudgement keeps the rank from acting on its own failures until resume is called.
+func (t *MultiPeerTransport) HoldJudgement() (resume func()) {
+	t.health.judging.Lock()
+	return t.health.judging.Unlock
+}

@@ -69,7 +69,7 @@ func TestFailedWaitOfAKernelFailsAllRanks(t *testing.T) {
 			write[uint64](r, tr, page+record+16, 42, 41)
 			write(r, tr, page+record, layout.Timeout)
 		}
-		require.Regexp(r, `^rank 2.*timed out waiting for signal 7 from rank 1 \(wanted 42, saw 41\)`, awaitFailure(r, tr))
+		require.Regexp(r, `^rank 1.*on rank 2 a kernel timed out waiting for signal 7 from rank 1 \(wanted 42, saw 41\)`, awaitFailure(r, tr))
 	})
 }
 

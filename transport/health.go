@@ -4,8 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/multipeer/multipeer/device"
@@ -26,7 +26,8 @@ func (t *MultiPeerTransport) Abort(reason error) {
 
 // Err returns nil while the transport works. Afterwards it returns why not, and always the same:
 // an error that names the rank at fault, or [ErrClosed]. A kernel's failed wait shows here as soon as
-// that kernel has ended.
+// that kernel has ended: Err then waits while the rank at fault is sought, which takes a few round trips,
+// or some seconds if a rank does not answer.
 func (t *MultiPeerTransport) Err() error {
 	t.health.poll()
 	return context.Cause(t.health.life)
@@ -45,19 +46,30 @@ type health struct {
 	life  context.Context // its cause is the transport's error
 	end   context.CancelCauseFunc
 
-	broken atomic.Pointer[error] // the first link to fail
+	open context.Context // ends at Close
+	shut context.CancelFunc
 
 	stop     chan struct{}
 	watching sync.WaitGroup
+	judging  sync.Mutex // held while the rank at fault is sought
 
-	mu     sync.Mutex // keeps the page from being freed under a reader
+	mu     sync.Mutex // also keeps the page from being freed under a reader
 	buffer *device.Buffer
 	page   *layout.HostPage // nil before attach and after detach
+	waits  longWaits
+	broken []brokenLink // one for a peer
+}
+
+type brokenLink struct {
+	peer  int
+	cause error
 }
 
 func newHealth(plane *control.Plane) *health {
-	h := &health{plane: plane, stop: make(chan struct{})}
+	h := &health{plane: plane, stop: make(chan struct{}), waits: longWaits{}}
 	h.life, h.end = context.WithCancelCause(context.Background())
+	h.open, h.shut = context.WithCancel(context.Background())
+	plane.Witness(h.troubles)
 	h.watching.Go(h.watch)
 	return h
 }
@@ -85,30 +97,42 @@ func (h *health) watch() {
 			h.fail(h.plane.Err())
 			return
 		case <-ticker.C:
+			h.readBoard()
 			h.poll()
 		}
 	}
 }
 
-// poll takes notice of a verdict or of a kernel's failed wait. A wait that Close has cut short counts
-// too: the peers may be waiting for the rest of that kernel's work.
+// poll takes notice of a verdict, a broken link or a kernel's failed wait.
 func (h *health) poll() {
+	h.judging.Lock()
+	defer h.judging.Unlock()
+	if h.plane.Err() == nil {
+		h.judge()
+	}
 	if verdict := h.plane.Err(); verdict != nil {
 		h.fail(verdict)
-		return
 	}
-	switch fault, broken := h.fault(), h.broken.Load(); {
-	case broken != nil && h.life.Err() == nil:
-		h.abortUnlessExplained(*broken)
+}
+
+// judge brings about a verdict, if the rank has cause to. A wait that Close has cut short counts too: the
+// peers may be waiting for the rest of that kernel's work.
+func (h *health) judge() {
+	fault := h.fault()
+	isNetwork := fault != nil && fault.Code == layout.Network
+	if isNetwork {
+		h.linkFailed(fault.Peer, fault)
+	}
+	switch broken := h.brokenLinks(); {
+	case len(broken) > 0 && (isNetwork || h.life.Err() == nil):
+		h.plane.BlameLink(broken[0].peer)
 	case fault == nil:
-	case fault.Code == layout.Network:
-		h.abortUnlessExplained(fault)
+	case fault.Code == layout.Timeout:
+		h.plane.BlameWait(holdUps(fault, nil)[0])
 	case fault.Code == layout.Aborted && errors.Is(context.Cause(h.life), ErrClosed):
-		h.abort(fmt.Errorf("closed its transport too early: %w", fault))
-	case fault.Code == layout.Timeout && h.plane.Departure() != nil:
-		h.abort(fmt.Errorf("%w, after %w", fault, h.plane.Departure()))
+		h.plane.Abort(fmt.Errorf("closed its transport too early: %w", fault))
 	default:
-		h.abort(fault)
+		h.plane.Abort(fault)
 	}
 }
 
@@ -121,18 +145,48 @@ func (h *health) fault() *layout.Fault {
 	return h.page.Fault()
 }
 
-// linkFailed notes the failure of a link, for the next poll.
-func (h *health) linkFailed(peer int, cause error) {
-	h.broken.CompareAndSwap(nil, new(fmt.Errorf("its link to rank %d failed: %w", peer, cause)))
+// readBoard follows the kernels' long waits, until the transport fails.
+func (h *health) readBoard() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.page != nil && h.life.Err() == nil {
+		h.waits.update(h.page.TakeLongWaits())
+	}
 }
 
-// abortUnlessExplained first listens for a verdict. A link also breaks when its peer dies or gives up,
-// and that news takes a longer way.
-func (h *health) abortUnlessExplained(reason error) {
-	if h.plane.Verdict(h.life) == nil && h.plane.Departure() != nil {
-		reason = fmt.Errorf("%w, after %w", reason, h.plane.Departure())
+func (h *health) longWaits() []layout.LongWait {
+	h.readBoard()
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.waits.list()
+}
+
+// linkFailed notes the failure of a link, for the next poll.
+func (h *health) linkFailed(peer int, cause error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !slices.ContainsFunc(h.broken, func(l brokenLink) bool { return l.peer == peer }) {
+		h.broken = append(h.broken, brokenLink{peer, cause})
 	}
-	h.abort(reason)
+}
+
+func (h *health) brokenLinks() []brokenLink {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.broken
+}
+
+// troubles is what the rank tells those that seek the rank at fault.
+func (h *health) troubles() control.Troubles {
+	broken := h.brokenLinks()
+	troubles := control.Troubles{Waits: holdUps(h.fault(), h.longWaits()), BrokenLinks: len(broken)}
+	if len(broken) > 0 {
+		troubles.Breakage = fmt.Sprintf("its link to rank %d failed: %v", broken[0].peer, broken[0].cause)
+	}
+	if len(broken) > 1 {
+		troubles.Breakage += fmt.Sprintf("; so did %d more of its links", len(broken)-1)
+	}
+	return troubles
 }
 
 // abort fails the transport on all ranks.

@@ -12,6 +12,7 @@ import (
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/internal/links"
+	"github.com/multipeer/multipeer/internal/nvtx"
 	"github.com/multipeer/multipeer/internal/probe"
 	"github.com/multipeer/multipeer/internal/subtransport"
 	"github.com/multipeer/multipeer/topology"
@@ -34,6 +35,8 @@ type MultiPeerTransport struct {
 	teams  teamTables
 	caller caller
 
+	retained retained
+
 	// turn is held during a collective call, and by Close. It guards the fields below it.
 	turn       chan struct{}
 	connectors []subtransport.Connector // best first
@@ -44,6 +47,11 @@ type MultiPeerTransport struct {
 	segments   map[*segment]struct{}
 	windows    map[*Window]struct{}
 	lastWindow int
+
+	owners *owners // of the device
+
+	inspecting sync.RWMutex // held to read the memory of pairs
+	releasing  bool         // guarded by inspecting
 
 	closing   sync.Once
 	closeWait time.Duration // how long Close may take
@@ -58,12 +66,21 @@ func New(ctx context.Context, boot bootstrap.Bootstrap, config Config) (*MultiPe
 	if boot == nil {
 		return nil, errors.New("transport.New needs a Bootstrap: see bootstrap.FromEnv")
 	}
+	defer nvtx.Range("New")()
 	config, configErr := config.resolved(boot.Size())
 	ctx, cancel := context.WithTimeout(ctx, config.Timeout)
 	defer cancel()
 
 	log := config.Logger.With("rank", boot.Rank())
-	plane, err := control.Join(ctx, boot, control.Options{Timeout: config.Timeout, Logger: config.Logger})
+	if err := nvtx.Err(); err != nil {
+		log.Warn("the profiler in NVTX_INJECTION64_PATH gets no ranges", "error", err)
+	}
+	if config.mayUseGPU() {
+		go probe.From(ctx).NVML() //nolint:errcheck // It is slow to start, and gives Gather the same result.
+	}
+	start := time.Now()
+	plane, err := control.Join(ctx, boot, control.Options{Timeout: config.Timeout, Logger: log})
+	log.Debug("collective step", "step", "meet", "took", time.Since(start), "err", err)
 	if err != nil {
 		return nil, errors.Join(configErr, err)
 	}
@@ -113,13 +130,16 @@ func (t *MultiPeerTransport) discover(ctx context.Context, boot bootstrap.Bootst
 // openDevice makes the rank's device ready, and returns its facts.
 func (t *MultiPeerTransport) openDevice(ctx context.Context, localRank int) (_ topology.Facts, err error) {
 	if t.job.Device == nil {
+		done := t.job.Time("open the device")
 		t.job.Device, err = device.Open(device.Options{Kind: t.config.DeviceKind, GPU: t.config.GPU, LocalRank: localRank})
-		if err != nil {
+		if done(); err != nil {
 			return topology.Facts{}, fmt.Errorf("cannot open its device: %w", err)
 		}
+		t.owners = new(owners)
 	}
 	if err := t.health.attach(t.job.Device); err != nil {
 		return topology.Facts{}, err
 	}
+	defer t.job.Time("ask NVML and sysfs")()
 	return topology.Gather(ctx, t.job.Device, t.config.Topology)
 }

@@ -2,7 +2,8 @@
 // fail on one, and the verdict that ends a job.
 //
 // A plane uses its bootstrap once, to meet. From then on it runs on connections of its own, and notices
-// by itself when a rank dies or falls silent.
+// by itself when a rank dies or falls silent. When a wait or a link fails it finds the rank at fault, and
+// afterwards the ranks that want to go on.
 package control
 
 import (
@@ -10,11 +11,15 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/netip"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/multipeer/multipeer/bootstrap"
 	"github.com/multipeer/multipeer/internal/env"
 	"github.com/multipeer/multipeer/internal/mesh"
+	"github.com/multipeer/multipeer/internal/talk"
 )
 
 // A Fault names the rank at fault and the reason. It is the type of every verdict.
@@ -37,8 +42,19 @@ type Options struct {
 // A Plane is one rank's part of the control plane. Its methods may be called from any goroutine, but
 // all ranks must make the same steps in the same order.
 type Plane struct {
-	mesh *mesh.Mesh
-	log  *slog.Logger
+	mesh    *mesh.Mesh
+	log     *slog.Logger
+	timeout time.Duration
+
+	door     *talk.Door // nil in a job of one rank
+	addrs    []netip.Addr
+	cards    [][]byte // of every rank's door, as JSON
+	answers  answers
+	troubles atomic.Pointer[func() Troubles]
+
+	life  context.Context // ends at Close
+	end   context.CancelFunc
+	vigil sync.WaitGroup
 }
 
 // Join sets up a plane. It is collective, and calls boot.AllGather at most once. The caller keeps boot,
@@ -55,7 +71,7 @@ func Join(ctx context.Context, boot bootstrap.Bootstrap, opts Options) (*Plane, 
 	if group.Timeout <= 0 {
 		group.Timeout, group.Err = env.Timeout.Duration(env.DefaultTimeout)
 	}
-	p := &Plane{log: opts.Logger}
+	p := &Plane{log: opts.Logger, timeout: group.Timeout}
 	if p.log == nil {
 		p.log = slog.New(slog.DiscardHandler)
 	}
@@ -65,6 +81,15 @@ func Join(ctx context.Context, boot bootstrap.Bootstrap, opts Options) (*Plane, 
 	if p.mesh, err = mesh.Over(ctx, boot, group); err != nil {
 		return nil, err
 	}
+	p.life, p.end = context.WithCancel(context.Background())
+	if size == 1 {
+		return p, nil
+	}
+	if err := p.openDoor(ctx, mesh.ProvenAddrs(boot)); err != nil {
+		return nil, errors.Join(err, p.Close())
+	}
+	p.mesh.ExplainLateness(p.explainLateness)
+	p.vigil.Go(p.keepVigil)
 	return p, nil
 }
 
@@ -75,10 +100,15 @@ func (p *Plane) Rank() int { return p.mesh.Rank() }
 func (p *Plane) Size() int { return p.mesh.Size() }
 
 // Abort ends the job on all ranks, with this rank at fault for the given reason, unless there is a
-// verdict already or the plane is closed. The process may exit as soon as Abort returns.
+// verdict already or the plane is closed. The process may exit as soon as Abort returns. If the reason
+// is that a rank has left, as a step reported it, the fault is that rank's.
 func (p *Plane) Abort(err error) {
 	if err == nil {
 		err = errors.New("aborted")
+	}
+	gone, departed := errors.AsType[*Fault](p.Departure())
+	if f, ok := err.(*Fault); ok && departed && f.Rank == gone.Rank { //nolint:errorlint // wrapped, it may be another job's
+		p.mesh.Convict(f)
 	}
 	p.mesh.Abort(err)
 }
@@ -94,14 +124,15 @@ func (p *Plane) Err() error { return p.mesh.Err() }
 // fault, but no step that the rank took no part in can succeed.
 func (p *Plane) Departure() error { return p.mesh.Departure() }
 
-// Verdict listens briefly for a verdict and returns it, or nil. A rank whose wait on a peer has failed
-// calls it before it blames that peer, which may only have been waiting for a third.
+// Verdict listens briefly for a verdict, makes sure that no rank is frozen, and returns the verdict or nil.
+// A rank whose link has failed calls it before it blames anyone: the news of a death takes a longer way.
 func (p *Plane) Verdict(ctx context.Context) error {
 	select {
 	case <-p.Done():
 	case <-ctx.Done():
 	case <-time.After(verdictPatience):
 	}
+	p.mesh.RollCall()
 	return p.Err()
 }
 
@@ -115,9 +146,28 @@ func (p *Plane) Farewell(patience time.Duration) (all bool) {
 	return err == nil
 }
 
+// AwaitStopped takes the place of Farewell after a verdict. It reports whether each of the peers has called
+// it, closed or died before patience ran out.
+func (p *Plane) AwaitStopped(patience time.Duration, peers []int) (all bool) {
+	p.answers.post(topicStopped, nil)
+	ctx, cancel := context.WithTimeout(p.life, patience)
+	defer cancel()
+	for _, peer := range peers {
+		if err := p.ask(ctx, peer, topicStopped, nil); err != nil && !isGone(err) {
+			return false
+		}
+	}
+	return true
+}
+
 // Close leaves the job in good order. It is not collective, returns in bounded time whatever the
 // other ranks do, and may be called again. It always returns nil.
 func (p *Plane) Close() error {
+	p.end()
 	p.mesh.Close()
+	if p.door != nil {
+		p.door.Close()
+	}
+	p.vigil.Wait()
 	return nil
 }

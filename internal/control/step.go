@@ -9,6 +9,7 @@ import (
 
 	"github.com/multipeer/multipeer/internal/blame"
 	"github.com/multipeer/multipeer/internal/mesh"
+	"github.com/multipeer/multipeer/internal/nvtx"
 )
 
 // MaxBytes is the most that a rank may give to one step.
@@ -58,6 +59,7 @@ func (p *Plane) AllGather(ctx context.Context, step string, mine []byte, localEr
 	} else {
 		block = fmt.Appendf([]byte{failed}, "%s\n%s", blame.Host(), blame.Text(localErr.Error()))
 	}
+	defer nvtx.Range(step)()
 	start := time.Now()
 	blocks, err := p.mesh.AllGather(ctx, step, block)
 	p.log.DebugContext(ctx, "collective step", "step", step, "took", time.Since(start), "err", err)

@@ -24,7 +24,6 @@ var errStillAtWork = errors.New("other ranks are in another collective call")
 // A wait is one round of a pending collective.
 type wait struct {
 	step   string
-	round  int
 	from   *link
 	probed bool
 }
@@ -42,7 +41,7 @@ func (m *Mesh) AllGather(ctx context.Context, step string, mine []byte) ([][]byt
 	if err := m.takeTurn(ctx, step); err != nil {
 		return nil, err
 	}
-	defer func() { <-m.turn }()
+	defer m.endTurn()
 
 	// have[i] is the block of rank m.rank+i. Each round passes what this rank has to the rank hop
 	// places before it, which doubles what that one has.
@@ -60,10 +59,19 @@ func (m *Mesh) AllGather(ctx context.Context, step string, mine []byte) ([][]byt
 	}
 	m.mu.Lock()
 	m.completed++
-	m.waiting = nil
 	m.mu.Unlock()
 	first := (m.size - m.rank) % m.size
 	return slices.Concat(have[first:], have[:first]), nil
+}
+
+// Pending returns the collective that this rank is in and the rank that it waits for, or "".
+func (m *Mesh) Pending() (step string, peer int) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.waiting == nil {
+		return "", 0
+	}
+	return m.waiting.step, m.waiting.from.peer.Rank
 }
 
 // takeTurn waits for any other goroutine's collective, and checks that a new one can succeed.
@@ -88,6 +96,13 @@ func (m *Mesh) takeTurn(ctx context.Context, step string) error {
 	return err
 }
 
+func (m *Mesh) endTurn() {
+	m.mu.Lock()
+	m.waiting = nil
+	m.mu.Unlock()
+	<-m.turn
+}
+
 // departedBefore fails when a rank has left without taking part in the current collective. The caller
 // holds mu.
 func (m *Mesh) departedBefore(step string) error {
@@ -98,6 +113,9 @@ func (m *Mesh) departedBefore(step string) error {
 }
 
 func (m *Mesh) giveUp(ctx context.Context, step string) error {
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		m.RollCall() // the time may have gone in waiting for a frozen peer
+	}
 	m.Abort(fmt.Errorf("gave up in %q: %w", step, context.Cause(ctx)))
 	return m.Outcome()
 }
@@ -120,7 +138,7 @@ func (m *Mesh) beginRound(step string, round int, blocks [][]byte) *wait {
 	for _, frame := range frames {
 		m.send(m.links[(m.rank-hop+m.size)%m.size], frame)
 	}
-	m.waiting = &wait{step: step, round: round, from: m.links[(m.rank+hop)%m.size]}
+	m.waiting = &wait{step: step, from: m.links[(m.rank+hop)%m.size]}
 	return m.waiting
 }
 

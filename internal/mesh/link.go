@@ -23,7 +23,9 @@ type link struct {
 	outbox  [][]byte
 	flushed chan struct{} // non-nil while a goroutine writes the outbox; closed when it is done
 	silence time.Duration
+	roll    int // the round of the roll call that the neighbour has reached
 	gone    bool
+	left    bool // gone in good order
 }
 
 // attach makes conn the link to a neighbour, and tells it the news that it has missed.
@@ -38,6 +40,9 @@ func (m *Mesh) attach(peer introduction, conn *wire.Conn) {
 	m.links[peer.Rank] = l
 	if m.fault != nil {
 		m.send(l, encodeNote(note{Fault: m.fault}))
+	}
+	if m.roll > 0 {
+		m.send(l, encodeNote(note{Roll: m.roll}))
 	}
 	m.running.Go(func() { m.read(l) })
 	m.wake()
@@ -81,14 +86,15 @@ func (m *Mesh) read(l *link) {
 		}
 	}
 	m.mu.Lock()
-	l.gone = true
+	l.gone, l.left = true, err == nil
+	m.advanceRoll()
 	m.mu.Unlock()
 	switch {
 	case err == nil:
 		l.conn.Drop()
 		return
 	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, syscall.ECONNRESET):
-		m.fail(l.blame("lost: it died, or exited without closing"))
+		m.fail(l.blame(fmt.Sprintf("lost: it died or exited without closing, or its connection to rank %d was cut", m.rank)))
 	default:
 		m.fail(l.blame(fmt.Sprintf("lost: its connection to rank %d failed: %v", m.rank, err)))
 	}
@@ -125,13 +131,13 @@ func (m *Mesh) handle(l *link, frame []byte) (bye bool, err error) {
 		if json.Unmarshal(frame[1:], &n) != nil {
 			return false, errMalformed
 		}
-		m.handleNote(n)
+		m.handleNote(l, n)
 		return n.Bye, nil
 	}
 	return false, errMalformed
 }
 
-func (m *Mesh) handleNote(n note) {
+func (m *Mesh) handleNote(l *link, n note) {
 	switch {
 	case n.Fault != nil:
 		m.fail(n.Fault)
@@ -139,6 +145,11 @@ func (m *Mesh) handleNote(n note) {
 		m.depart(n.Departure)
 	case n.Probe != nil:
 		m.trace(*n.Probe)
+	case n.Roll > 0:
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		l.roll = n.Roll
+		m.joinRoll()
 	}
 }
 
@@ -165,7 +176,8 @@ func (m *Mesh) beat(interval time.Duration) {
 		}
 		m.mu.Unlock()
 		if lost != nil {
-			m.fail(lost.blame(fmt.Sprintf("lost: silent for %v (MULTIPEER_TIMEOUT); it is stopped, or its host or network is down", m.timeout)))
+			m.fail(lost.blame(fmt.Sprintf("lost: silent for %v (MULTIPEER_TIMEOUT) towards rank %d; it is stopped, or its host or network is down",
+				m.timeout, m.rank)))
 			lost.conn.Close()
 		}
 	}

@@ -32,12 +32,14 @@ type Mesh struct {
 	rank, size int
 	timeout    time.Duration
 
-	turn      chan struct{} // held during a collective
-	changed   chan struct{} // wakes the one goroutine that connects or gathers
-	failed    chan struct{} // closed once fault is set and the neighbours have been told
-	closing   chan struct{}
-	closeOnce sync.Once
-	running   sync.WaitGroup
+	turn       chan struct{} // held during a collective
+	changed    chan struct{} // wakes the one goroutine that connects or gathers
+	failed     chan struct{} // closed once fault is set and the neighbours have been told
+	departed   chan struct{} // closed once departure is set
+	allPresent chan struct{} // closed once all ranks have answered the roll call
+	closing    chan struct{}
+	closeOnce  sync.Once
+	running    sync.WaitGroup
 
 	mu        sync.Mutex
 	links     map[int]*link
@@ -45,17 +47,23 @@ type Mesh struct {
 	waiting   *wait  // what the pending collective waits for
 	fault     *Fault
 	departure *departure
+	roll      int // the round of the roll call; 0 before it
+	explain   func(late *Fault) *Fault
+	late      bool // a probe has ended here
 	closed    bool
 }
 
 func newMesh(rank, size int, timeout time.Duration) *Mesh {
 	return &Mesh{
 		rank: rank, size: size, timeout: timeout,
-		turn:    make(chan struct{}, 1),
-		changed: make(chan struct{}, 1),
-		failed:  make(chan struct{}),
-		closing: make(chan struct{}),
-		links:   map[int]*link{},
+		turn:       make(chan struct{}, 1),
+		changed:    make(chan struct{}, 1),
+		failed:     make(chan struct{}),
+		departed:   make(chan struct{}),
+		allPresent: make(chan struct{}),
+		explain:    func(late *Fault) *Fault { return late },
+		closing:    make(chan struct{}),
+		links:      map[int]*link{},
 	}
 }
 

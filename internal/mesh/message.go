@@ -27,7 +27,8 @@ type note struct {
 	Fault     *Fault     `json:"fault,omitempty"`
 	Departure *departure `json:"departure,omitempty"`
 	Probe     *probe     `json:"probe,omitempty"`
-	Bye       bool       `json:"bye,omitempty"` // the sender's last message
+	Roll      int        `json:"roll,omitempty"` // the round of the roll call that the sender has reached
+	Bye       bool       `json:"bye,omitempty"`  // the sender's last message
 }
 
 func encodeNote(n note) []byte {

@@ -8,8 +8,12 @@ import (
 	"github.com/multipeer/multipeer/internal/blame"
 )
 
-// grace is the time that news is given to cross one link.
-const grace = 200 * time.Millisecond
+const (
+	// grace is the time that news is given to cross one link.
+	grace = 200 * time.Millisecond
+	// ExplainLimit bounds the function given to [Mesh.ExplainLateness].
+	ExplainLimit = 3 * time.Second
+)
 
 // A Fault is the verdict that ends a job: which rank is at fault, and how.
 type Fault struct {
@@ -34,8 +38,11 @@ func (f *Fault) Unwrap() error {
 
 // Abort ends the job with this rank at fault, unless there is a verdict already. The neighbours have
 // been told when it returns, so the process may exit.
-func (m *Mesh) Abort(cause error) {
-	m.fail(m.ownFault(blame.Text(cause.Error()), cause))
+func (m *Mesh) Abort(cause error) { m.Convict(m.ownFault(blame.Text(cause.Error()), cause)) }
+
+// Convict is Abort with any rank at fault.
+func (m *Mesh) Convict(f *Fault) {
+	m.fail(f)
 	_ = m.Outcome()
 }
 
@@ -92,12 +99,20 @@ func (m *Mesh) closedErr() error {
 
 // failAfter adopts f, unless a better informed verdict arrives within the given time.
 func (m *Mesh) failAfter(patience time.Duration, f *Fault) {
-	select {
-	case <-time.After(patience):
+	if m.lasts(patience) {
 		m.fail(f)
+	}
+}
+
+// lasts reports whether the mesh stays open, and without a verdict, for the given time.
+func (m *Mesh) lasts(d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
 	case <-m.failed:
 	case <-m.closing:
 	}
+	return false
 }
 
 // A departure is the news that a rank has closed in good order.
@@ -128,10 +143,16 @@ func (m *Mesh) depart(d *departure) {
 	if m.closed || m.departure != nil && m.departure.Completed <= d.Completed {
 		return
 	}
+	if m.departure == nil {
+		close(m.departed)
+	}
 	m.departure = d
 	m.flood(encodeNote(note{Departure: d}))
 	m.wake()
 }
+
+// Departed is closed when a rank has closed in good order.
+func (m *Mesh) Departed() <-chan struct{} { return m.departed }
 
 // Departure returns a [*Fault] that names a rank that has closed in good order, or nil.
 func (m *Mesh) Departure() error {
@@ -149,29 +170,46 @@ type probe struct {
 	Step string `json:"step"`
 }
 
+// ExplainLateness sets a function that gets the verdict against this rank for missing a collective's
+// deadline, and returns that or a better one.
+func (m *Mesh) ExplainLateness(explain func(late *Fault) *Fault) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.explain = explain
+}
+
 // trace follows a probe one hop. The rank that a collective waits for may be waiting itself, in an
-// earlier round, so the probe travels until it finds a rank that has not begun. Should it vanish at a
-// rank that is frozen, the last sender blames that one: the earlier its round, the less its patience.
+// earlier round, so the probe travels until it finds a rank that has not begun. The roll call finds one
+// that is frozen. Should both come to nothing, the sender blames the rank that it waits for.
 func (m *Mesh) trace(p probe) {
 	m.mu.Lock()
-	w, missing := m.waiting, m.unconnected()
-	switch {
-	case m.closed || m.completed > p.Seq || w != nil && w.probed:
-		m.mu.Unlock()
+	defer m.mu.Unlock()
+	m.joinRoll()
+	switch w, missing := m.waiting, m.unconnected(); {
+	case m.closed:
 	case len(missing) > 0:
-		m.mu.Unlock()
-		m.fail(m.neverConnected(missing[0]))
-	case w == nil:
-		m.mu.Unlock()
-		f := m.ownFault(fmt.Sprintf("did not reach %q before the other ranks' deadline", p.Step), nil)
-		f.Late = true
-		m.fail(f)
-	default:
+		m.running.Go(func() { m.fail(m.neverConnected(missing[0])) })
+	case w == nil || m.completed > p.Seq:
+		m.ownUp(p.Step)
+	case !w.probed:
 		w.probed = true
 		m.send(w.from, encodeNote(note{Probe: &probe{Seq: m.completed, Step: w.step}}))
 		f := w.from.blame(fmt.Sprintf("did not answer in %q before the deadline", w.step))
 		f.Late = true
-		m.running.Go(func() { m.failAfter(time.Duration(w.round+2)*grace/2, f) })
-		m.mu.Unlock()
+		m.running.Go(func() { m.failAfter(rollPatience+ExplainLimit+5*grace, f) })
 	}
+}
+
+// ownUp blames this rank for being late, unless another proves to be the cause. The caller holds mu.
+func (m *Mesh) ownUp(step string) {
+	if m.late {
+		return
+	}
+	m.late = true
+	f, explain := m.ownFault(fmt.Sprintf("did not reach %q before the other ranks' deadline", step), nil), m.explain
+	f.Late = true
+	m.running.Go(func() {
+		m.RollCall()
+		m.fail(explain(f))
+	})
 }

@@ -39,6 +39,13 @@ type Job struct {
 	Fail func(peer int, cause error)
 }
 
+// Time starts a step of set-up on this rank alone. Calling the result logs how long it took, at debug level,
+// where the control plane logs the collective steps.
+func (j *Job) Time(step string, args ...any) (done func()) {
+	start := time.Now()
+	return func() { j.Log.Debug("local step", append([]any{"step", step, "took", time.Since(start)}, args...)...) }
+}
+
 // A Resource is memory that is given up in two steps, because some must not be freed while a peer
 // maps it. Both steps may be repeated, and need the rank's kernels to have ended.
 type Resource interface {

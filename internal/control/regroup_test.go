@@ -1,0 +1,77 @@
+package control
+
+import (
+	"errors"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+)
+
+// Whichever ranks have closed, the rest agree on who is left, and can make a plane of their own.
+func TestRegroupFindsExactlyThoseThatCallIt(t *testing.T) {
+	rapid.Check(t, func(rt *rapid.T) {
+		size := rapid.IntRange(1, 6).Draw(rt, "size")
+		want := slices.Sorted(slices.Values(rapid.SliceOfNDistinct(rapid.IntRange(0, size-1), 1, size, rapid.ID).Draw(rt, "survivors")))
+		require.NoError(rt, errors.Join(each(join(t, size), func(p *Plane) error {
+			defer p.Close()
+			if p.Abort(errors.New("enough")); !slices.Contains(want, p.Rank()) {
+				return nil
+			}
+			survivors, err := p.Regroup(t.Context())
+			if err != nil {
+				return err
+			}
+			assert.Equal(rt, want, survivors.Members)
+			next, err := Join(t.Context(), survivors, Options{})
+			if err != nil {
+				return err
+			}
+			return next.Close()
+		})...))
+	})
+}
+
+func TestRankThatComesTooLateIsLeftOut(t *testing.T) {
+	for _, late := range []int{0, 2} {
+		planes := join(t, 3)
+		planes[late].Abort(errors.New("stuck"))
+		others := slices.Delete(slices.Clone(planes), late, late+1)
+		require.NoError(t, errors.Join(each(others, func(p *Plane) error {
+			<-p.Done()
+			p.timeout = 4 * time.Second
+			survivors, err := p.Regroup(t.Context())
+			if err == nil {
+				assert.Equal(t, []int{others[0].Rank(), others[1].Rank()}, survivors.Members)
+			}
+			return err
+		})...))
+
+		survivors, err := planes[late].Regroup(t.Context())
+		if late == 0 {
+			require.Equal(t, []int{0}, survivors.Members, "it leads, and takes no other leader's ranks")
+		} else {
+			require.ErrorContains(t, err, "too late")
+		}
+	}
+}
+
+func TestAbortingForADepartureBlamesTheRankThatLeft(t *testing.T) {
+	planes := join(t, 3)
+	require.NoError(t, planes[1].Close())
+	planes[0].Abort(planes[0].Agree(t.Context(), "meet", nil))
+	<-planes[2].Done()
+	require.Regexp(t, `^rank 1[^:]*: left the job before "meet"`, planes[2].Err())
+}
+
+func TestVerdictTellsALongChainByItsEnds(t *testing.T) {
+	planes := join(t, 12)
+	for _, p := range planes[1:11] {
+		p.Witness(func() Troubles { return Troubles{Waits: []Wait{{Peer: p.Rank() + 1, Text: "it waits"}}} })
+	}
+	planes[0].BlameWait(Wait{Peer: 1, Text: "it gave up"})
+	require.Regexp(t, "^rank 11.*: on rank 0 it gave up; 5 more ranks wait in turn; on rank 6 .*; on rank 10 it waits$", planes[0].Err())
+}

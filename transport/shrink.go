@@ -1,0 +1,110 @@
+package transport
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+
+	"github.com/multipeer/multipeer/internal/nvtx"
+	"github.com/multipeer/multipeer/internal/probe"
+)
+
+// Shrink returns a new, connected transport of the ranks that call it after a failure, and their old
+// numbers: survivors[r] has become rank r, and their order is kept. It fails t first if nothing has.
+//
+// Ranks that have died or closed are passed over at once. Any other is waited for up to Config.Timeout, or
+// a quarter of that if it is the one at fault, which may take part. It is an error if fewer than atLeast
+// come. Ranks that cannot reach each other, as one that was frozen and wakes, form groups of their own, so
+// give more than half of t.Size() where only one group may go on.
+//
+// The new transport has t's settings and t's device, whose memory, modules and streams stay as they are.
+// It has no windows or teams yet. Those of t stay readable on this rank until t is closed. That is
+// still the caller's to do, after an error too, and best before new kernels run, for Close waits for all
+// on the device. A transport can be shrunk once.
+func (t *MultiPeerTransport) Shrink(ctx context.Context, atLeast int) (shrunk *MultiPeerTransport, survivors []int, err error) {
+	defer nvtx.Range("Shrink")()
+	if atLeast < 1 || atLeast > t.Size() {
+		return nil, nil, fmt.Errorf("cannot shrink %d ranks to at least %d: give a number from 1 to %[1]d", t.Size(), atLeast)
+	}
+	if t.Err() == nil {
+		t.Abort(cmp.Or(t.job.Plane.Departure(), errors.New("called Shrink")))
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(t.health.open, func() { cancel(ErrClosed) })()
+
+	select {
+	case t.turn <- struct{}{}:
+		defer func() { <-t.turn }()
+		shrunk, survivors, err = t.shrink(ctx, atLeast)
+	case <-ctx.Done():
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		return nil, nil, fmt.Errorf("rank %d cannot shrink the job: %w", t.job.Rank, err)
+	}
+	return shrunk, survivors, nil
+}
+
+func (t *MultiPeerTransport) shrink(ctx context.Context, atLeast int) (*MultiPeerTransport, []int, error) {
+	if t.health.open.Err() != nil {
+		return nil, nil, ErrClosed
+	}
+	t.health.abort(context.Cause(t.health.life)) // after a failed Exchange the plane has no verdict yet
+	group, err := t.job.Plane.Regroup(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	shrunk, err := New(probe.With(ctx, t.job.System), group, t.configFor(group.Members))
+	if err != nil {
+		return nil, nil, fmt.Errorf("with the survivors %v numbered from 0: %w", group.Members, err)
+	}
+	shrunk.owners = t.owners
+	shrunk.owners.add()
+	// Only now, so that no rank closes while another has yet to hear who has come.
+	if shrunk.Size() < atLeast {
+		err = fmt.Errorf("only the ranks %v have come, and it wants at least %d", group.Members, atLeast)
+	} else if err = shrunk.Exchange(ctx); err != nil {
+		err = fmt.Errorf("with the survivors %v numbered from 0: %w", group.Members, err)
+	}
+	if err != nil {
+		return nil, nil, errors.Join(err, shrunk.Close())
+	}
+	return shrunk, group.Members, nil
+}
+
+// configFor returns the transport's settings in the numbers of the survivors.
+func (t *MultiPeerTransport) configFor(survivors []int) Config {
+	renumber := func(ranks []int) []int {
+		if ranks == nil {
+			return nil
+		}
+		renumbered := []int{}
+		for _, rank := range ranks {
+			if i, survives := slices.BinarySearch(survivors, rank); survives {
+				renumbered = append(renumbered, i)
+			}
+		}
+		return renumbered
+	}
+	c := t.config
+	c.Device, c.DeviceKind, c.GPU = t.job.Device, "", ""
+	c.Peers, c.Topology.NVLRanks = renumber(c.Peers), renumber(c.Topology.NVLRanks)
+	return c
+}
+
+// owners counts the transports that share a device which the first of them has opened. It is nil for a
+// caller's device.
+type owners struct{ others atomic.Int32 }
+
+func (o *owners) add() {
+	if o != nil {
+		o.others.Add(1)
+	}
+}
+
+// drop reports whether the device is now to be closed.
+func (o *owners) drop() bool { return o != nil && o.others.Add(-1) < 0 }
