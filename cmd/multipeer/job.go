@@ -62,7 +62,9 @@ type job[R any] struct {
 	flags *jobFlags
 	// prepare, if not nil, checks the job's own flags and adjusts the transport to them.
 	prepare func(rank, ranks int, config *transport.Config) error
-	work    func(ctx context.Context, t *transport.MultiPeerTransport, progress func(string, float64)) (*R, error)
+	// open, if not nil, stands in for transport.New.
+	open func(context.Context, bootstrap.Bootstrap, transport.Config) (*transport.MultiPeerTransport, error)
+	work func(ctx context.Context, t *transport.MultiPeerTransport, progress func(string, float64)) (*R, error)
 	// verdict returns the report's complaint, or "".
 	verdict func(*R) string
 	print   func(*ui.Printer, *R)
@@ -132,10 +134,14 @@ func (j job[R]) runRank(ctx context.Context, config transport.Config, finish fun
 		return finish(rank, nil, err)
 	}
 	config.Topology.HostID = cmp.Or(j.flags.hosts.ID(rank, boot.Size()), config.Topology.HostID)
-	t, err := transport.New(ctx, boot, config)
+	if j.open == nil {
+		j.open = transport.New
+	}
+	t, err := j.open(ctx, boot, config)
 	if err != nil {
 		return finish(rank, nil, err)
 	}
+	defer j.dumpOnSignal(t)()
 	report, err := j.exchangeAndWork(ctx, t)
 	if err != nil {
 		t.Abort(err)

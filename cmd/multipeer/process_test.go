@@ -32,6 +32,14 @@ type process struct {
 // SELF stands for the command.
 func start(t *testing.T, line string, more ...string) *process {
 	t.Helper()
+	p := prepare(t, line, more...)
+	require.NoError(t, p.Start())
+	return p
+}
+
+// prepare is start without the starting.
+func prepare(t *testing.T, line string, more ...string) *process {
+	t.Helper()
 	self, err := os.Executable()
 	require.NoError(t, err)
 	words := strings.Fields(line)
@@ -48,7 +56,6 @@ func start(t *testing.T, line string, more ...string) *process {
 	t.Cleanup(cancel)
 	p := &process{Cmd: exec.CommandContext(ctx, self, append(words, more...)...)}
 	p.Env, p.Stdout, p.Stderr = environ, &p.stdout, &p.stderr
-	require.NoError(t, p.Start())
 	return p
 }
 

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -100,6 +101,24 @@ func TestFirstFailureStopsTheRest(t *testing.T) {
 		require.ErrorAs(t, err, new(*RankError))
 		assertGone(t, "pids")
 	}
+}
+
+func TestKilledRankIsReportedThoughItsPeerExitsFirst(t *testing.T) {
+	s := newSupervisor(Job{})
+	noticed, killed := &RankError{Rank: 0, Status: 1 << 8}, &RankError{Rank: 1, Status: syscall.WaitStatus(unix.SIGKILL)}
+	for _, err := range []error{nil, noticed, killed, &RankError{Rank: 2, Status: killed.Status}} {
+		s.blame(err)
+	}
+	require.Same(t, killed, s.cause)
+}
+
+func TestStoppedRankGetsToActOnTheSignal(t *testing.T) {
+	s := newScript(t, 2, `trap 'echo term; exit' TERM; (while ! grep -q stopped /proc/$$/status; do sleep 0.01; done
+		touch ready$MULTIPEER_RANK) & kill -STOP $$`)
+	ctx, cancel := context.WithCancel(t.Context())
+	onceFilesExist(t, "ready?", cancel)
+	require.ErrorIs(t, s.Run(ctx), context.Canceled)
+	assert.Equal(t, "term\n", s.outputs[1].String())
 }
 
 func TestSuccessLeavesNothingBehind(t *testing.T) {

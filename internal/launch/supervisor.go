@@ -84,7 +84,7 @@ func (s *supervisor) wait(ctx context.Context, signals <-chan os.Signal) error {
 		select {
 		case err := <-s.exited:
 			s.running--
-			s.cause = cmp.Or(s.cause, err)
+			s.blame(err)
 			if s.timeout == nil && (err != nil || s.running == 0) {
 				s.next, s.timeout = unix.SIGTERM, time.After(noticeTime)
 			}
@@ -106,6 +106,17 @@ func (s *supervisor) wait(ctx context.Context, signals <-chan os.Signal) error {
 	return s.cause
 }
 
+// blame notes a rank's failure. The first stays, unless a rank proves to have been killed from outside: it
+// can take longer to die, with its GPU context, than its peers take to notice and exit.
+func (s *supervisor) blame(err error) {
+	first, _ := errors.AsType[*RankError](s.cause)
+	next, _ := errors.AsType[*RankError](err)
+	signalled := s.next == unix.SIGKILL // by us
+	if s.cause == nil || first != nil && next != nil && !first.Status.Signaled() && next.Status.Signaled() && !signalled {
+		s.cause = err
+	}
+}
+
 // stop sends a signal that is meant to end the ranks, and sees to it that SIGKILL follows.
 func (s *supervisor) stop(cause error, sig unix.Signal) {
 	s.cause = cmp.Or(s.cause, cause)
@@ -116,6 +127,7 @@ func (s *supervisor) stop(cause error, sig unix.Signal) {
 		}
 	}
 	s.signal(sig)
+	s.signal(unix.SIGCONT) // a rank that is stopped would not act on it
 	if s.next != unix.SIGKILL {
 		s.next, s.timeout = unix.SIGKILL, time.After(cmp.Or(s.job.grace, defaultGrace))
 	}
