@@ -73,6 +73,7 @@ func (a *attempt) allocate(wanted []Sharing) error {
 	if len(a.peers) == 0 {
 		return nil
 	}
+	defer a.Time("allocate the inboxes of mapped peers")()
 	a.offer = offer{Space: share.Space(a.Device), Nonce: rand.Text(), Handles: map[Sharing]handle{}, Refused: map[Sharing]string{}}
 	var usable []Sharing
 	for _, way := range wanted {

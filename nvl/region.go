@@ -104,6 +104,7 @@ func (r *region) mapPeer(ctx context.Context, peer int, h handle, size int) erro
 	if reach := h.Memory.Span() - h.Memory.Offset; reach < size {
 		return fmt.Errorf("its handle is for %d bytes, not %d", reach, size)
 	}
+	defer r.owner.Time("map a peer", "peer", peer)()
 	defer h.Memory.CloseFiles()
 	if err := h.fetchFiles(ctx); err != nil {
 		return err

@@ -47,6 +47,7 @@ func (a *attempt) placeTokens() error {
 
 // moveTokens makes this end's copies, and gives up when ctx ends.
 func (a *attempt) moveTokens(ctx context.Context, p *pair) (err error) {
+	defer a.Time("try a mapping", "peer", p.peer)()
 	if a.stream == nil {
 		if a.stream, err = a.Device.NewStream(); err != nil {
 			return err

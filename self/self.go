@@ -35,6 +35,7 @@ type connector struct {
 
 // Connect needs no other rank. The transport passes its error on to them.
 func (c *connector) Connect(context.Context, *topology.Plan) ([]topology.Demotion, error) {
+	defer c.job.Time("allocate its own inbox")()
 	var err error
 	if c.memory, err = c.job.Device.Alloc(c.job.Shape.InboxBytes() + c.job.Shape.StateBytes()); err != nil {
 		return nil, fmt.Errorf("cannot allocate its own inbox: %w", err)

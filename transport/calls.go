@@ -175,7 +175,7 @@ func (x SendRecv) prepare(c *callContext) (queuing, error) {
 		path(out.Peer, out.Channel), out.Buffer, out.Bytes, path(in.Peer, in.Channel), in.Buffer, in.Bytes), nil
 }
 
-func (Flush) prepare(c *callContext) (queuing, error) {
+func (Flush) prepare(c *callContext) (queuing, error) { //nolint:unparam // It is a Call.
 	return c.launch(c.kernels.Flush, c.crew(c.team.transport.Size())), nil
 }
 

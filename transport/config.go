@@ -167,13 +167,6 @@ func (c *Config) resolveSharing() (err error) {
 	return nil
 }
 
-func (c *Config) mayUseGPU() bool {
-	if c.Device != nil {
-		return c.Device.Info().Kind != device.Host
-	}
-	return c.DeviceKind != device.Host
-}
-
 func (c *Config) shape() layout.Shape {
 	return layout.Shape{Channels: c.Channels, Signals: c.Signals, Barriers: c.Barriers, StagingBytes: c.StagingBytes}
 }

@@ -8,11 +8,15 @@
 //  3. Kernels move data through [MultiPeerTransport.DeviceHandle] and the transport's windows.
 //  4. [MultiPeerTransport.Close] stops the rank's waiting kernels and releases everything.
 //
+// A [Team] gives some of the ranks numbers and a handle of their own, and lets the host make the
+// device's calls: see [Call].
+//
 // # Collective calls
 //
-// New, Exchange, NewWindow, Register, [Window.Free], AllGather and Barrier are collective: all ranks
-// make them in the same order. One that fails on a rank fails on all, naming that rank and its cause.
-// One whose context ends leaves the ranks out of step, and so fails the whole transport.
+// New, Exchange, NewWindow, Register, [Window.Free], [Team.Split], EnableCalls, AllGather and Barrier
+// are collective: all ranks make them in the same order. One that fails on a rank fails on all, naming
+// that rank and its cause. One whose context ends leaves the ranks out of step, and so fails the whole
+// transport.
 //
 // # Failure
 //

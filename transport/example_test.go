@@ -107,3 +107,41 @@ func ExampleMultiPeerTransport_Abort() {
 	}
 	log.Print(ranks.Wait()) // rank 1 (its host): the input is corrupt
 }
+
+// Each rank passes a word to the next, with no kernel of its own.
+func ExampleTeam_Do() {
+	ctx := context.Background()
+	pass := func(boot bootstrap.Bootstrap) error {
+		t, err := transport.New(ctx, boot, transport.Config{DeviceKind: device.Host})
+		if err != nil {
+			return err
+		}
+		defer t.Close()
+		if err := errors.Join(t.Exchange(ctx), t.EnableCalls(ctx)); err != nil {
+			return err
+		}
+		w, err := t.NewWindow(ctx, 16)
+		if err != nil {
+			return err
+		}
+		word := fmt.Appendf(nil, "rank %03d", t.Rank())
+		if err := t.Device().Write(w.Ptr(), word); err != nil {
+			return err
+		}
+		put := transport.Put{Peer: (t.Rank() + 1) % t.Size(), Dst: w, DstOffset: 8, Src: w, Bytes: 8}
+		if err := t.World().Do(ctx, put, transport.Barrier{}); err != nil || t.Rank() != 0 {
+			return err
+		}
+		err = t.Device().Read(word, w.Ptr().Add(8))
+		fmt.Println("rank 0 got:", string(word))
+		return err
+	}
+	var ranks errgroup.Group
+	for _, boot := range bootstrap.InProcess(3) {
+		ranks.Go(func() error { return pass(boot) })
+	}
+	if err := ranks.Wait(); err != nil {
+		log.Fatal(err)
+	}
+	// Output: rank 0 got: rank 002
+}

@@ -46,6 +46,7 @@ func (t *MultiPeerTransport) writeTables(v *view) (err error) {
 	if len(v.nvlRanks) > math.MaxUint16 {
 		return fmt.Errorf("it maps %d ranks, and the limit is %d", len(v.nvlRanks), math.MaxUint16)
 	}
+	defer t.job.Time("write the peer tables")()
 	nvlRanks := make([]int32, len(v.nvlRanks))
 	for i, rank := range v.nvlRanks {
 		nvlRanks[i] = int32(rank)

@@ -93,6 +93,7 @@ func (h *heap) grow(ctx context.Context, bytes int) (*segment, error) {
 func (h *heap) add(ctx context.Context, size, windowBytes int) (*segment, error) {
 	t := h.transport
 	s, err := t.newSegment(ctx, "grow the heap", size, func() (subtransport.Memory, error) {
+		defer t.job.Time("allocate a segment", "bytes", size)()
 		memory, err := t.mapper.Alloc(size)
 		if err != nil {
 			return nil, fmt.Errorf("cannot allocate a window of %d bytes: %w", windowBytes, err)

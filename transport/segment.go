@@ -81,6 +81,7 @@ func sameSize[T any](all []T, size func(*T) int) error {
 // prepare makes this rank's part ready for its peers.
 func (s *segment) prepare() (offer segmentOffer, err error) {
 	t := s.transport
+	defer t.job.Time("register and export a segment")()
 	if s.parts, err = t.job.Device.Alloc(len(layout.Bytes(layout.Part{})) * t.Size()); err != nil {
 		return offer, fmt.Errorf("cannot allocate a window's table: %w", err)
 	}

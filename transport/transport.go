@@ -75,9 +75,6 @@ func New(ctx context.Context, boot bootstrap.Bootstrap, config Config) (*MultiPe
 	if err := nvtx.Err(); err != nil {
 		log.Warn("the profiler in NVTX_INJECTION64_PATH gets no ranges", "error", err)
 	}
-	if config.mayUseGPU() {
-		go probe.From(ctx).NVML() //nolint:errcheck // It is slow to start, and gives Gather the same result.
-	}
 	start := time.Now()
 	plane, err := control.Join(ctx, boot, control.Options{Timeout: config.Timeout, Logger: log})
 	log.Debug("collective step", "step", "meet", "took", time.Since(start), "err", err)
@@ -130,6 +127,10 @@ func (t *MultiPeerTransport) discover(ctx context.Context, boot bootstrap.Bootst
 // openDevice makes the rank's device ready, and returns its facts.
 func (t *MultiPeerTransport) openDevice(ctx context.Context, localRank int) (_ topology.Facts, err error) {
 	if t.job.Device == nil {
+		if t.config.DeviceKind != device.Host {
+			// NVML is slow to start, and can do so while the context is made. Gather gets the same result.
+			go func() { _, _ = t.job.System.NVML() }()
+		}
 		done := t.job.Time("open the device")
 		t.job.Device, err = device.Open(device.Options{Kind: t.config.DeviceKind, GPU: t.config.GPU, LocalRank: localRank})
 		if done(); err != nil {

@@ -27,8 +27,8 @@ func (a *app) benchCommand() *cobra.Command {
 		Use:   "bench " + strings.Join(bench.Names(), "|"),
 		Short: "Measure latency and bandwidth",
 		Long: "Bench times one kind of call between the first rank and the last, for sizes that double, and\n" +
-			"verifies the data of each size outside the timed part. Under a launcher this process is one rank;\n" +
-			"otherwise it starts the ranks on this machine.",
+			"verifies the data of each size outside the timed part. All ranks take part in barrier and startup.\n" +
+			"Under a launcher this process is one rank; otherwise it starts the ranks on this machine.",
 		Example:   "  multipeer bench pingpong --max-size 16K\n  multipeer bench put --max-size 256M --blocks 16 --plot put.svg",
 		ValidArgs: bench.Names(),
 		Args: func(_ *cobra.Command, args []string) error {
@@ -50,7 +50,7 @@ func (a *app) benchCommand() *cobra.Command {
 				return badInput(fmt.Errorf("--plot: %w", err))
 			}
 			return job[bench.Report]{
-				app: a, flags: &flags, print: printBench,
+				app: a, flags: &flags, print: printBench, open: options.Open,
 				prepare: func(rank, ranks int, config *transport.Config) error {
 					options.Configure(config, rank, ranks)
 					return options.Validate(ranks)
@@ -83,12 +83,19 @@ func (a *app) benchCommand() *cobra.Command {
 		if args[0] == "pingpong" && !f.Changed("blocks") {
 			options.Blocks = 1
 		}
+		if args[0] == "atomic" && !f.Changed("max-size") {
+			options.MaxSize = 4 * bytesize.KiB // a proxy takes its words one by one
+		}
 	}
 	return cmd
 }
 
 func printBench(p *ui.Printer, r *bench.Report) {
 	p.Linef(ui.Bold, "%s: %s", r.Title(), r.Setting())
+	if s := r.Rows[0].Startup; s != nil {
+		p.Linef(ui.Plain, "New %.1f ms, Exchange %.1f ms, NewWindow %.1f ms: %.1f ms in all", s.New/1e3, s.Exchange/1e3, s.NewWindow/1e3, r.Rows[0].Microseconds/1e3)
+		return
+	}
 	header := []string{"size", "blocks", "threads", "wrong", "median us", "GB/s"}
 	if r.HasMemcpy() {
 		header = append(header, "memcpy GB/s")

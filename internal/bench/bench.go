@@ -1,4 +1,4 @@
-// Package bench measures latency and bandwidth between the first and the last rank of a job.
+// Package bench measures the latency and bandwidth of a job's calls.
 package bench
 
 import (
@@ -41,20 +41,29 @@ func Run(ctx context.Context, t *transport.MultiPeerTransport, o Options) (*Repo
 	}
 	s := &session{Options: o, t: t, last: t.Size() - 1}
 	s.benchmark, _ = o.benchmark()
-	sizes := o.sizes()
-	if err := s.prepare(ctx, sizes[len(sizes)-1]); err != nil {
+	sizes, measureRow := o.sizes(), (*session).row
+	if s.everyone {
+		sizes = []bytesize.Size{0}
+	}
+	if s.measureRow != nil {
+		measureRow = s.measureRow
+	}
+	if err := s.prepare(ctx, max(sizes[len(sizes)-1], wordBytes)); err != nil {
 		return nil, err
 	}
 	info, pair := t.Device().Info(), t.Plan().Pair(0, s.last)
 	report := &Report{
 		Name: s.name, Call: s.call, Ranks: t.Size(), Device: info.Kind, DeviceName: info.Name,
-		Peer: s.last, Transport: pair.Transport, Link: pair.Link,
+		Peer: s.last, Transport: pair.Transport, Link: pair.Link, Everyone: s.everyone,
+	}
+	if s.name == "atomic" {
+		report.Executor = t.AtomicExecutor(s.last).Kind
 	}
 	for i, size := range sizes {
 		if o.Progress != nil {
 			o.Progress(fmt.Sprint(s.name, " ", size), float64(i)/float64(len(sizes)))
 		}
-		row, err := s.row(ctx, int(size), o.For/time.Duration(len(sizes)))
+		row, err := measureRow(s, ctx, int(size), o.For/time.Duration(len(sizes)))
 		if err != nil {
 			return nil, fmt.Errorf("%s of %v: %w", s.name, size, err)
 		}
@@ -65,8 +74,13 @@ func Run(ctx context.Context, t *transport.MultiPeerTransport, o Options) (*Repo
 }
 
 func (s *session) prepare(ctx context.Context, largest bytesize.Size) (err error) {
-	if s.t.Rank() == 0 && s.Strict && s.t.Plan().Pair(0, s.last).Demoted {
-		return fmt.Errorf("rank %d was demoted from its planned transport: %s", s.last, s.t.Reason(s.last))
+	for _, d := range s.t.Demotions() {
+		if s.Strict && (s.everyone || d.A == 0 && d.B == s.last) {
+			return fmt.Errorf("rank %d was demoted from its planned transport: %s", d.B, s.t.Reason(d.B))
+		}
+	}
+	if s.first != nil {
+		return nil // startup runs no kernel
 	}
 	// The host hands out memory that it does not have, and kills whoever then touches it.
 	info, windows := s.t.Device().Info(), uint64(2)
@@ -107,7 +121,7 @@ func (s *session) row(ctx context.Context, bytes int, least time.Duration) (Row,
 	if s.roundTrip() {
 		ns /= 2
 	}
-	row := Row{Bytes: bytes, Microseconds: ns / 1e3, GBps: float64(bytes) / ns, Blocks: shape.Blocks, Threads: shape.Threads}
+	row := newRow(bytes, ns, shape)
 	if s.Cold > 0 {
 		cold := func(count int) (time.Duration, error) { return s.launch(ctx, shape, bytes, count, s.Cold) }
 		if ns, err = s.median(ctx, cold, 1, 0); err != nil {
@@ -223,9 +237,14 @@ func (s *session) verify(ctx context.Context, bytes int) (wrong int64, err error
 			return 0, err
 		}
 	}
+	return s.sum(ctx, mine)
+}
+
+// sum adds up a number of each rank's.
+func (s *session) sum(ctx context.Context, mine int64) (total int64, err error) {
 	all, err := kernels.Share(ctx, s.t, mine)
 	for _, n := range all {
-		wrong += n
+		total += n
 	}
-	return wrong, err
+	return total, err
 }

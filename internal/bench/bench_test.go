@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -19,8 +20,13 @@ func job(ranks int, o Options) ranktest.Job {
 	}}
 }
 
+// copying returns the benchmarks that move a range of bytes.
+func copying() []benchmark {
+	return slices.DeleteFunc(slices.Clone(benchmarks), func(b benchmark) bool { return b.measureRow != nil })
+}
+
 func TestOddSizesOverSeveralBlocks(t *testing.T) {
-	for _, b := range benchmarks {
+	for _, b := range copying() {
 		t.Run(b.name+b.call, func(t *testing.T) {
 			o := Options{Name: b.name, Call: b.call, MinSize: 150_001, MaxSize: 600_003, Blocks: 2, Threads: 3}
 			ranktest.Everywhere(t, job(3, o), func(r *ranktest.Rank) {
@@ -39,7 +45,7 @@ func TestOddSizesOverSeveralBlocks(t *testing.T) {
 
 func TestOneWrongByteIsNoticed(t *testing.T) {
 	ranktest.NoLeaks(t)
-	for _, b := range benchmarks {
+	for _, b := range copying() {
 		t.Run(b.name+b.call, func(t *testing.T) {
 			o := Options{Name: b.name, Call: b.call, MinSize: 13, MaxSize: 52, Blocks: 1}
 			ranktest.Run(t, job(2, o), func(r *ranktest.Rank) {

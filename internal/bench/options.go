@@ -2,6 +2,7 @@ package bench
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -40,15 +41,23 @@ type Options struct {
 	Progress         func(label string, fraction float64) // may be nil
 
 	filled func(r *kernels.Runner, bytes int) // lets tests spoil the data that is about to be timed
+
+	// Open sets these for startup.
+	times Startup
+	first *transport.Window
 }
 
-// A benchmark runs between the first rank and the last.
+// A benchmark runs between the first rank and the last, unless it is for everyone.
 type benchmark struct {
 	name, call string
 	kernel     kernels.Name
 	twoSided   bool // both ranks run the kernel
 	forth      bool // data flows from the first rank to the last
 	back       bool // and the other way
+	everyone   bool // all ranks take part, and there is no size
+
+	// measureRow stands in for session.row.
+	measureRow func(s *session, ctx context.Context, bytes int, least time.Duration) (Row, error)
 }
 
 var benchmarks = []benchmark{
@@ -57,6 +66,9 @@ var benchmarks = []benchmark{
 	{name: "sendrecv", kernel: kernels.SendRecv, twoSided: true, forth: true},
 	{name: "pingpong", call: "sendrecv", kernel: kernels.PingPongSendRecv, twoSided: true, forth: true, back: true},
 	{name: "pingpong", call: "putsignal", kernel: kernels.PingPongPutSignal, twoSided: true, forth: true, back: true},
+	{name: "atomic", measureRow: (*session).atomicRow},
+	{name: "barrier", everyone: true, measureRow: (*session).barrierRow},
+	{name: "startup", everyone: true, measureRow: (*session).startupRow},
 }
 
 func (b benchmark) roundTrip() bool { return b.forth && b.back }
@@ -96,6 +108,8 @@ func (o Options) Validate(ranks int) error {
 		return fmt.Errorf("a silence of %v before each cold sample: use up to %v", o.Cold, MaxCold)
 	case o.MinSize < 1:
 		return errors.New("the smallest size must be at least 1 byte")
+	case o.Name == "atomic" && o.MinSize%wordBytes != 0:
+		return fmt.Errorf("atomic works on words: use a smallest size that is a multiple of %d, not %v", wordBytes, o.MinSize)
 	case o.MinSize > o.MaxSize:
 		return fmt.Errorf("the smallest size, %v, is above the largest, %v", o.MinSize, o.MaxSize)
 	case o.MaxSize > MaxSize:
@@ -113,6 +127,9 @@ func (o Options) Validate(ranks int) error {
 // Configure gives a rank's transport the channel and the signal that each block needs. With so many
 // channels a peer takes much memory, so of the network pairs it connects only the one that is timed.
 func (o Options) Configure(c *transport.Config, rank, ranks int) {
+	if b, _ := o.benchmark(); b.measureRow != nil {
+		return // the zero Config, in which all pairs count for the executor of atomics
+	}
 	c.Peers = []int{}
 	if rank == 0 {
 		c.Peers = []int{ranks - 1}

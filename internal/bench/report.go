@@ -5,23 +5,27 @@ import (
 
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/bytesize"
+	"github.com/multipeer/multipeer/internal/kernels"
 	"github.com/multipeer/multipeer/internal/plot"
 	"github.com/multipeer/multipeer/topology"
 )
 
 // Report is the outcome of a benchmark.
 type Report struct {
-	Name       string             `json:"name"`
-	Call       string             `json:"call,omitempty"`
-	OK         bool               `json:"ok"`
-	Error      string             `json:"error,omitempty"` // why it is not OK
-	Ranks      int                `json:"ranks"`
-	Device     device.Kind        `json:"device"`
-	DeviceName string             `json:"device_name"`
-	Peer       int                `json:"peer"` // of rank 0
-	Transport  topology.Transport `json:"transport"`
-	Link       topology.Link      `json:"link"`
-	Rows       []Row              `json:"rows"`
+	Name       string                `json:"name"`
+	Call       string                `json:"call,omitempty"`
+	OK         bool                  `json:"ok"`
+	Error      string                `json:"error,omitempty"` // why it is not OK
+	Ranks      int                   `json:"ranks"`
+	Device     device.Kind           `json:"device"`
+	DeviceName string                `json:"device_name"`
+	Peer       int                   `json:"peer"` // of rank 0
+	Transport  topology.Transport    `json:"transport"`
+	Link       topology.Link         `json:"link"`
+	Executor   topology.ExecutorKind `json:"executor,omitempty"` // of atomic
+	Rows       []Row                 `json:"rows"`
+
+	Everyone bool `json:"everyone,omitempty"` // all ranks took part, and the one row has no size
 }
 
 // Row is the outcome for one size.
@@ -34,11 +38,20 @@ type Row struct {
 	Threads      int     `json:"threads"`
 	MemcpyGBps   float64 `json:"memcpy_gbps,omitempty"` // beside put: the device's own copy
 
-	ColdMicroseconds float64 `json:"cold_us,omitempty"` // of half a round trip after Options.Cold
+	ColdMicroseconds float64  `json:"cold_us,omitempty"` // of half a round trip after Options.Cold
+	Startup          *Startup `json:"startup,omitempty"` // of the slowest rank
+}
+
+func newRow(bytes int, ns float64, shape kernels.Shape) Row {
+	return Row{Bytes: bytes, Microseconds: ns / 1e3, GBps: float64(bytes) / ns, Blocks: shape.Blocks, Threads: shape.Threads}
 }
 
 func (r *Report) judge() {
 	for _, row := range r.Rows {
+		if row.Wrong > 0 && r.Everyone {
+			r.Error = fmt.Sprintf("%s left %d wrong bytes", r.Name, row.Wrong)
+			return
+		}
 		if row.Wrong > 0 {
 			r.Error = fmt.Sprintf("%s of %v between rank 0 and rank %d left %d wrong bytes", r.Name, bytesize.Size(row.Bytes), r.Peer, row.Wrong)
 			return
@@ -52,11 +65,17 @@ func (r *Report) Title() string {
 	if r.Call != "" {
 		return fmt.Sprintf("%s by %s, one way", r.Name, r.Call)
 	}
+	if r.Executor != "" {
+		return fmt.Sprintf("%s (executor: %s)", r.Name, r.Executor)
+	}
 	return r.Name
 }
 
 // Setting says where it was measured.
 func (r *Report) Setting() string {
+	if r.Everyone {
+		return fmt.Sprintf("%d ranks, the last by %s over %s, on %s", r.Ranks, r.Transport, r.Link, r.DeviceName)
+	}
 	return fmt.Sprintf("rank 0 and rank %d, %s over %s, on %s", r.Peer, r.Transport, r.Link, r.DeviceName)
 }
 
@@ -83,7 +102,9 @@ func (r *Report) Figure() plot.Figure {
 	if r.HasCold() {
 		latency.Series = append(latency.Series, cold)
 	}
-	figure.Panels = []plot.Panel{latency, bandwidth}
+	if figure.Panels = []plot.Panel{latency}; !r.Everyone {
+		figure.Panels = append(figure.Panels, bandwidth)
+	}
 	return figure
 }
 

@@ -10,4 +10,6 @@ MULTIPEER_HOST_MODULE(multipeer_builtin_kernels, MULTIPEER_HOST_KERNEL(mp_fill),
                       MULTIPEER_HOST_KERNEL(mp_locate), MULTIPEER_HOST_KERNEL(mp_put),
                       MULTIPEER_HOST_KERNEL(mp_get), MULTIPEER_HOST_KERNEL(mp_sendrecv),
                       MULTIPEER_HOST_KERNEL(mp_pingpong_sendrecv),
-                      MULTIPEER_HOST_KERNEL(mp_pingpong_putsignal))
+                      MULTIPEER_HOST_KERNEL(mp_pingpong_putsignal),
+                      MULTIPEER_HOST_KERNEL(mp_atomic), MULTIPEER_HOST_KERNEL(mp_barrier),
+                      MULTIPEER_HOST_KERNEL(mp_barrier_check))

@@ -2,3 +2,4 @@
 #include "bench.cuh"
 #include "check.cuh"
 #include "pattern.cuh"
+#include "sync.cuh"

@@ -22,12 +22,15 @@ const (
 	SendRecv          Name = "mp_sendrecv"
 	PingPongSendRecv  Name = "mp_pingpong_sendrecv"
 	PingPongPutSignal Name = "mp_pingpong_putsignal"
+	Atomic            Name = "mp_atomic"
+	Barrier           Name = "mp_barrier"
+	BarrierCheck      Name = "mp_barrier_check"
 
 	fill   Name = "mp_fill"
 	verify Name = "mp_verify"
 )
 
-var names = []Name{Check, Locate, Put, Get, SendRecv, PingPongSendRecv, PingPongPutSignal, fill, verify}
+var names = []Name{Check, Locate, Put, Get, SendRecv, PingPongSendRecv, PingPongPutSignal, Atomic, Barrier, BarrierCheck, fill, verify}
 
 var (
 	//go:embed ptx/kernels.sm_80.ptx

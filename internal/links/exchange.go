@@ -25,8 +25,9 @@ type card struct {
 
 func (c *card) lists(peer int) bool { return c.Peers == nil || slices.Contains(c.Peers, peer) }
 
-// Exchange connects the peers that either end asks for, settles the executors of atomics, and makes the spares.
-// It is collective, and fails on all ranks if localErr is not nil on one. A job with no link takes one step.
+// Exchange connects the peers that either end asks for, settles the executors of atomics, and makes the
+// spares. It is collective, and fails on all ranks if localErr is not nil on one. A job with no link takes
+// one step.
 func (s *Set) Exchange(ctx context.Context, tables Tables, localErr error) (err error) {
 	s.tables = tables
 	mine := card{Peers: s.options.Peers, Spares: s.options.Spares}

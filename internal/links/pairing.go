@@ -31,6 +31,7 @@ type purpose struct {
 }
 
 func (s *Set) call(ctx context.Context, peer int, why purpose) (err error) {
+	defer s.Time("link a peer", "peer", peer, "for_atomics", why.Executors != nil)()
 	t := talk.Alone(s.Rank)
 	if peer != s.Rank {
 		if t, err = talk.Call(ctx, s.Rank, peer, *s.cards[peer].Door); err != nil {

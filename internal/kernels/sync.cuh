@@ -1,0 +1,50 @@
+// The timed kernels of atomics and barriers.
+#pragma once
+
+#include "result.cuh"
+
+namespace multipeer::builtin {
+
+// Adds 1 to each word of the first `bytes` of a rank's part, `count` times over. The vote on the
+// old values makes every add wait for its answer.
+extern "C" __global__ void __launch_bounds__(1024)
+    mp_atomic(Handle h, Result* results, Window window, int64_t rank, size_t bytes, int64_t count) {
+  const Block block = this_block();
+  const Peer peer = h.peer(rank);
+  const Range part = block.share(bytes);
+  results[block.id()].time(count, [&] {
+    Status status;
+    uint64_t old = 0;
+    MULTIPEER_NO_UNROLL
+    for (size_t at = 8 * block.rank(); status && at < part.bytes; at += 8 * block.size()) {
+      status = peer.fetch_add(window, part.offset + at, 1, old);
+    }
+    if (block.all(status && old != ~uint64_t{0})) return Status();
+    return status ? Status(Code::mismatch) : status;
+  });
+}
+
+// The first barrier keeps the other ranks' launches out of the time.
+extern "C" __global__ void __launch_bounds__(1024)
+    mp_barrier(Handle h, Result* results, int64_t count) {
+  const Block block = this_block();
+  if (results->ok(h.barrier(block))) results->time(count, [&] { return h.barrier(block); });
+}
+
+// Counts the rounds in which a barrier did not bring the previous rank's put.
+extern "C" __global__ void __launch_bounds__(1024)
+    mp_barrier_check(Handle h, Result* results, Window dst, Window src, int64_t rounds) {
+  const Block block = this_block();
+  const Channel next = h.peer((h.rank() + 1) % h.size()).channel(0);
+  MULTIPEER_NO_UNROLL
+  for (int64_t round = 1; round <= rounds; round++) {
+    if (block.is_leader()) *src.data<int64_t>() = round;
+    if (!results->ok(next.put_async(block, dst, 0, src, 0, 8)) || !results->ok(h.barrier(block))) {
+      return;
+    }
+    if (block.is_leader() && *dst.data<int64_t>() != round) results->add(1);
+    if (!results->ok(h.barrier(block))) return;
+  }
+}
+
+}  // namespace multipeer::builtin
