@@ -62,6 +62,23 @@ func (g *rig) wait(queued error) {
 	require.NoError(g, g.t.Err())
 }
 
+// failure returns why the transport fails, after a call that should make it.
+func (g *rig) failure(queued error) error {
+	if queued == nil { // or else another rank's has been quicker
+		require.NoError(g, g.stream.Sync(g.Ctx))
+	}
+	<-g.t.Done()
+	return g.t.Err()
+}
+
+// capture is collective, as making a graph can wait for the kernels of other ranks in the process.
+func (g *rig) capture(queue func() error) *device.Graph {
+	graph, err := g.stream.Capture(queue)
+	require.NoError(g, err)
+	g.Rank.Barrier()
+	return graph
+}
+
 func (g *rig) start(tr trial) error {
 	dst, src := tr.offsets(g.team.Rank())
 	switch tr.call {

@@ -1,11 +1,11 @@
 package collective
 
 import (
+	"bytes"
 	"encoding/binary"
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"slices"
 	"sort"
 )
 
@@ -154,43 +154,65 @@ func (tr trial) offsets(rank int) (dst, src int) {
 	return tr.dst, tr.dst
 }
 
-// input returns a member's input. Its floats are such that no order of sums rounds.
-func (tr trial) input(member, members int) []byte {
-	var key [32]byte
-	native.PutUint64(key[:], tr.seed)
-	native.PutUint64(key[8:], uint64(member))
-	input := make([]byte, tr.inputBytes(members))
-	_, _ = rand.NewChaCha8(key).Read(input) // it never fails
-	if !tr.reduces() || !isFloat(tr.t) {
-		return input
+// period is the number of elements after which an input repeats, which keeps the serial computation
+// short. As it is prime, it divides no size that the collectives choose.
+const period = 509
+
+// exactFloats holds numbers of which no order of sums rounds, and then three that are not finite.
+var exactFloats = func() (table [BFloat16 + 1][][]byte) {
+	for t := range table {
+		for i := range 32 {
+			table[t] = append(table[t], appendFloat(nil, Type(t), float64(2*i-31)/8))
+		}
+		for _, x := range []float64{math.NaN(), math.Inf(1), math.Inf(-1)} {
+			table[t] = append(table[t], appendFloat(nil, Type(t), x))
+		}
 	}
-	var choices [][]byte
-	for i := range 32 {
-		choices = append(choices, appendFloat(nil, tr.t, float64(2*i-31)/8))
+	return table
+}()
+
+// motif returns what a member's input repeats.
+func (tr trial) motif(member int) []byte {
+	random, motif := rand.New(rand.NewPCG(tr.seed, uint64(member))), make([]byte, 0, 8*period)
+	for range period {
+		switch {
+		case !tr.reduces() || !isFloat(tr.t):
+			motif = native.AppendUint64(motif, random.Uint64())[:len(motif)+tr.t.Size()]
+		case tr.op == Sum: // devices differ in the bits of a NaN that they have computed
+			motif = append(motif, exactFloats[tr.t][random.IntN(32)]...)
+		default:
+			motif = append(motif, exactFloats[tr.t][random.IntN(35)]...)
+		}
 	}
-	if tr.op != Sum { // devices differ in the bits of a NaN that they have computed
-		choices = append(choices, appendFloat(nil, tr.t, math.NaN()), appendFloat(nil, tr.t, math.Inf(1)), appendFloat(nil, tr.t, math.Inf(-1)))
-	}
-	for element := range slices.Chunk(input, tr.t.Size()) {
-		copy(element, choices[int(element[0])%len(choices)])
-	}
-	return input
+	return motif
 }
 
-func (tr trial) output(rank, members int) []byte {
-	var pieces [][]byte
+// stretch returns n bytes of the motif's repetition, from an offset on.
+func stretch(motif []byte, offset, n int) []byte {
+	offset %= len(motif)
+	return bytes.Repeat(motif, (offset+n)/len(motif)+1)[offset:][:n]
+}
+
+func (tr trial) input(member, members int) []byte {
+	return stretch(tr.motif(member), 0, tr.inputBytes(members))
+}
+
+func (tr trial) output(rank, members int) (output []byte) {
+	var motifs [][]byte
 	for member := range members {
-		piece := tr.input(member, members)
-		if len(piece) > tr.bytes {
-			piece = piece[rank*tr.bytes:][:tr.bytes]
+		motifs = append(motifs, tr.motif(member))
+	}
+	if tr.reduces() {
+		motifs = [][]byte{reduceSerially(tr.t, tr.op, motifs)}
+	} else if tr.call == broadcast {
+		motifs = motifs[tr.root:][:1]
+	}
+	for _, motif := range motifs {
+		if tr.inputBytes(members) > tr.bytes {
+			output = append(output, stretch(motif, rank*tr.bytes, tr.bytes)...)
+		} else {
+			output = append(output, stretch(motif, 0, tr.bytes)...)
 		}
-		pieces = append(pieces, piece)
 	}
-	switch {
-	case tr.reduces():
-		return reduceSerially(tr.t, tr.op, pieces)
-	case tr.call == broadcast:
-		return pieces[tr.root]
-	}
-	return slices.Concat(pieces...)
+	return output
 }

@@ -60,9 +60,8 @@ struct Round {
     if (what == kBroadcast) return lane.broadcast(t.g, to, from, 4 * count, root);
     if (what == kAllGather) return lane.all_gather(t.g, to, from, 4 * count);
     if (what == kAllToAll) return lane.all_to_all(t.g, to, from, 4 * count);
-    if (what == kAllReduce)
-      return lane.all_reduce<mp::int32_t>(t.g, to, from, count, coll::Op::sum);
-    return lane.reduce_scatter<mp::int32_t>(t.g, to, from, count, coll::Op::sum);
+    if (what == kAllReduce) return lane.all_reduce<mp::int32_t>(t.g, to, from, count, mp::Op::sum);
+    return lane.reduce_scatter<mp::int32_t>(t.g, to, from, count, mp::Op::sum);
   }
 
   const Test& t;
@@ -117,9 +116,9 @@ SCENARIO(refusals) {
   GIVES(lane.all_gather(t.g, start, start, t.w.size() / 2 + 1), bad_window);
   GIVES(lane.all_to_all(t.g, start, start, 16, 8), bad_window);
   GIVES(lane.all_to_all(t.g, start, start, huge), bad_window);
-  GIVES(lane.all_reduce<mp::int32_t>(t.g, odd, start, 1, coll::Op::sum), bad_argument);
-  GIVES(lane.all_reduce<mp::int32_t>(t.g, start, start, huge, coll::Op::sum), bad_window);
-  GIVES(lane.reduce_scatter<mp::int32_t>(t.g, start, start, huge, coll::Op::sum), bad_window);
+  GIVES(lane.all_reduce<mp::int32_t>(t.g, odd, start, 1, mp::Op::sum), bad_argument);
+  GIVES(lane.all_reduce<mp::int32_t>(t.g, start, start, huge, mp::Op::sum), bad_window);
+  GIVES(lane.reduce_scatter<mp::int32_t>(t.g, start, start, huge, mp::Op::sum), bad_window);
   GIVES(lane.all_to_all_v(t.g, start, end, {counts, counts + 8, 0, 1}), bad_argument);
   GIVES(lane.all_to_all_v(t.g, start, end, {counts, counts + 8, 4, huge}), bad_window);
   MUST(lane.barrier(t.g));

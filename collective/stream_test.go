@@ -1,0 +1,178 @@
+package collective
+
+import (
+	"errors"
+	"math"
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/devicehandle"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/ranktest"
+)
+
+// lag holds one rank back, so that the others would run ahead if they could.
+func (g *rig) lag(rank int) {
+	if g.Rank.Rank == rank {
+		time.Sleep(30 * time.Millisecond)
+	}
+}
+
+func TestGraphsReplayWithNewData(t *testing.T) {
+	onEach(t, []string{"aaa", "aab"}, func(r *ranktest.Rank) {
+		g, random := newRig(r, r.Transport().World(), roomFor(r.Size, longestPiece)), rand.New(rand.NewPCG(8, 9))
+		for _, kind := range allCalls {
+			for _, least := range []int{100, 50 << 10} {
+				tr := draw(random, kind, r.Size, least, least+100)
+				graph := g.capture(func() error { return errors.Join(g.Communicator.Barrier(g.stream), g.start(tr)) })
+				for range 3 {
+					tr.seed++
+					check := g.arm(tr)
+					g.wait(g.stream.Replay(graph))
+					check()
+				}
+				r.Barrier()
+			}
+		}
+	})
+}
+
+func TestBarrierWaitsForTheLastRank(t *testing.T) {
+	onEach(t, []string{"aaa"}, func(r *ranktest.Rank) {
+		g := newRig(r, r.Transport().World(), 16)
+		for late := range r.Size {
+			g.lag(late)
+			g.write(late, []byte{1})
+			g.wait(g.Communicator.Barrier(g.stream))
+			seen := []byte{0}
+			require.NoError(r, g.t.Device().Read(seen, g.data.PeerPtr(late).Add(late)))
+			assert.Equal(r, []byte{1}, seen)
+		}
+	})
+}
+
+// Odd ranks queue the two calls in the other order, so neither can end unless both run at once.
+func TestCommunicatorsRunAtTheSameTime(t *testing.T) {
+	onEach(t, []string{"aa", "aab"}, func(r *ranktest.Rank) {
+		world, room, random := r.Transport().World(), roomFor(r.Size, longestPiece), rand.New(rand.NewPCG(10, 11))
+		rigs := []*rig{newRig(r, world, room), newRig(r, world, room)}
+		for _, kind := range allCalls {
+			trials := []trial{draw(random, kind, r.Size, 1, longestPiece), draw(random, allReduce, r.Size, 1, longestPiece)}
+			checks := []func(){rigs[0].arm(trials[0]), rigs[1].arm(trials[1])}
+			first, second := r.Rank%2, 1-r.Rank%2
+			require.NoError(r, rigs[first].start(trials[first]))
+			rigs[second].wait(rigs[second].start(trials[second]))
+			rigs[first].wait(nil)
+			checks[0]()
+			checks[1]()
+		}
+	})
+}
+
+// The last call has the tag of the first, whose packets the calls between are too short to overwrite.
+func TestOldPacketsAreNotTakenWhenTagsComeRound(t *testing.T) {
+	const callsPerLap, counterAt = 0x8000, 8
+	onEach(t, []string{"aa"}, func(r *ranktest.Rank) {
+		g := newRig(r, r.Transport().World(), 4096)
+		counter := g.window.Ptr().Add(int(g.arg.LanesOffset) + counterAt)
+		long := trial{call: allReduce, t: Int32, bytes: 1000, inPlace: true}
+		g.try(long)
+		calls := make([]uint64, 1)
+		require.NoError(r, g.t.Device().Read(layout.Bytes(calls...), counter))
+		require.Equal(r, []uint64{1}, calls)
+
+		require.NoError(r, g.t.Device().Write(counter, layout.Bytes[uint64](callsPerLap-1)))
+		g.try(trial{call: allGather, bytes: 1, inPlace: true})
+		g.lag(1)
+		long.seed++
+		g.try(long)
+	})
+}
+
+func TestCallsThatDifferFailTheTransport(t *testing.T) {
+	const large = 80 << 10
+	sum := func(bytes int) trial { return trial{call: allReduce, bytes: bytes, inPlace: true} }
+	for name, differ := range map[string]func(*trial){
+		"size":   func(tr *trial) { tr.bytes += 4 },
+		"call":   func(tr *trial) { tr.call = allToAll },
+		"op":     func(tr *trial) { tr.op = Max },
+		"type":   func(tr *trial) { tr.t = Int32 },
+		"offset": func(tr *trial) { tr.dst += 16 },
+	} {
+		for _, bytes := range []int{64, large} {
+			t.Run(name, func(t *testing.T) {
+				onEach(t, []string{"aaa", "ab"}, func(r *ranktest.Rank) {
+					g, tr := newRig(r, r.Transport().World(), roomFor(r.Size, large)), sum(bytes)
+					if r.Barrier(); r.Rank == 1 {
+						differ(&tr)
+					}
+					require.ErrorContains(r, g.failure(g.start(tr)), devicehandle.Mismatch.String())
+					assert.ErrorIs(r, g.start(tr), g.t.Err())
+				})
+			})
+		}
+	}
+}
+
+func TestABarrierIsNoPartnerForAnotherCall(t *testing.T) {
+	onEach(t, []string{"aa"}, func(r *ranktest.Rank) {
+		g := newRig(r, r.Transport().World(), longestPiece)
+		start := func() error { return g.Broadcast(g.stream, g.at(0), g.at(0), longestPiece, 0) }
+		if r.Barrier(); r.Rank == 0 {
+			start = func() error { return errors.Join(g.Communicator.Barrier(g.stream), g.Communicator.Barrier(g.stream)) }
+		}
+		assert.ErrorContains(r, g.failure(start()), devicehandle.Mismatch.String())
+	})
+}
+
+func TestAnAbortEndsCallsThatWait(t *testing.T) {
+	for _, bytes := range []int{8, longestPiece} {
+		onEach(t, []string{"aaa", "aab"}, func(r *ranktest.Rank) {
+			g := newRig(r, r.Transport().World(), longestPiece)
+			if r.Rank != 1 {
+				require.NoError(r, g.start(trial{call: allReduce, bytes: bytes, inPlace: true}))
+			}
+			if r.Barrier(); r.Rank == 1 {
+				g.t.Abort(errors.New("it has lost interest"))
+			}
+			assert.ErrorContains(r, g.failure(nil), "it has lost interest")
+		})
+	}
+}
+
+func TestBadArgumentsAreRefused(t *testing.T) {
+	ranktest.Run(t, onHosts("aa"), func(r *ranktest.Rank) {
+		g := newRig(r, r.Transport().World(), 1024)
+		freed, err := g.t.NewWindow(r.Ctx, 1024)
+		require.NoError(r, err)
+		require.NoError(r, freed.Free(r.Ctx))
+		s, at, others := g.stream, g.at, 8*(1-r.Rank)
+		for i, c := range []struct {
+			err  error
+			want string
+		}{
+			{g.Broadcast(s, at(0), at(0), 8, 2), "cannot queue the broadcast: the root is 2"},
+			{g.Broadcast(s, at(0), at(0), -1, 0), "does not fit"},
+			{g.Broadcast(s, Place{}, at(0), 8, 0), "the output has no window"},
+			{g.Broadcast(s, at(0), Place{Window: freed}, 8, 0), "the input's window has been freed"},
+			{g.Broadcast(s, at(-1), at(0), 0, 0), "offset, -1, lies outside"},
+			{g.Broadcast(s, at(7), at(0), 8, 0), "overlap"},
+			{g.Broadcast(nil, at(0), at(0), 8, 0), "the stream is nil"},
+			{g.AllGather(s, at(1), at(1), 512), "the output, 2 x 512 elements of 1 bytes at offset 1, does not fit a window of 1024"},
+			{g.AllGather(s, at(0), at(others), 8), "overlap"},
+			{g.AllToAll(s, at(0), at(15), 8), "overlap"},
+			{g.ReduceScatter(s, at(others), at(0), 2, Int32, Sum), "overlap"},
+			{g.AllReduce(s, at(0), at(0), math.MaxInt/4+2, Int64, Sum), "does not fit"},
+			{g.AllReduce(s, at(4), at(4), 1, Int64, Sum), "multiples of 8 for i64"},
+			{g.AllReduce(s, at(0), at(0), 1, Int64+1, Sum), "there is no sum of Type(5)"},
+			{g.AllReduce(s, at(0), at(0), 1, Int64, Max+1), "there is no Op(3) of i64"},
+		} {
+			require.ErrorContains(r, c.err, c.want, i)
+		}
+		g.try(trial{call: allToAll, bytes: 256, dst: 512}) // end to end is no overlap
+	})
+}

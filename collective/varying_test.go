@@ -1,0 +1,130 @@
+package collective
+
+import (
+	"bytes"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/devicehandle"
+	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/ranktest"
+)
+
+// The window of these tests holds the counts, the status, the input and the output.
+const (
+	sendAt, receivedAt, statusAt = 0, 128, 256
+	inputAt, outputAt            = 301, 128<<10 + 3
+	varyingRoom                  = 256 << 10
+
+	elementBytes = 7
+	inputRoom    = (outputAt - inputAt) / elementBytes
+	outputRoom   = (varyingRoom - outputAt) / elementBytes
+)
+
+// A matrix holds how many elements each member sends to each.
+type matrix [][]uint64
+
+// randomMatrix leaves a third of the pieces empty.
+func randomMatrix(members int, seed uint64) (m matrix) {
+	random := rand.New(rand.NewPCG(seed, 0))
+	for range members {
+		row := make([]uint64, members)
+		for to := range row {
+			row[to] = []uint64{0, random.Uint64N(20), random.Uint64N(inputRoom / uint64(members))}[random.IntN(3)]
+		}
+		m = append(m, row)
+	}
+	return m
+}
+
+func (m matrix) piece(from, to int) []byte {
+	return trial{call: broadcast, bytes: int(min(m[from][to], inputRoom)) * elementBytes, seed: uint64(to)}.input(from, len(m))
+}
+
+func (g *rig) counts(capacity int) Counts {
+	return Counts{
+		Send: g.at(sendAt).ptr(), Received: g.at(receivedAt).ptr(), Status: g.at(statusAt).ptr(),
+		ElementBytes: elementBytes, Capacity: capacity,
+	}
+}
+
+// vary writes the input of an all-to-all-v, has `start` queue it, and compares the whole window.
+func (g *rig) vary(m matrix, want devicehandle.Status, start func() error) {
+	g.Helper()
+	rank := g.team.Rank()
+	var input, output []byte
+	var received []uint64
+	for peer := range m {
+		input, output = append(input, m.piece(rank, peer)...), append(output, m.piece(peer, rank)...)
+		received = append(received, m[peer][rank])
+	}
+	image := bytes.Repeat([]byte{0xa5}, varyingRoom)
+	copy(image[sendAt:], layout.Bytes(m[rank]...))
+	copy(image[inputAt:outputAt], input)
+	g.write(0, image)
+	g.wait(start())
+	copy(image[receivedAt:], layout.Bytes(received...))
+	copy(image[statusAt:], layout.Bytes(want))
+	if want == devicehandle.OK {
+		copy(image[outputAt:], output)
+	}
+	requireSame(g.T, image, g.read(0, varyingRoom), m)
+}
+
+func TestAllToAllVReadsItsCountsAtEachReplay(t *testing.T) {
+	onEach(t, []string{"a", "aaa", "abaab"}, func(r *ranktest.Rank) {
+		g := newRig(r, r.Transport().World(), varyingRoom)
+		graph := g.capture(func() error { return g.AllToAllV(g.stream, g.at(outputAt), g.at(inputAt), g.counts(outputRoom)) })
+		for seed := range uint64(6) {
+			g.vary(randomMatrix(r.Size, seed), devicehandle.OK, func() error { return g.stream.Replay(graph) })
+		}
+	})
+}
+
+func TestAllToAllVWithNoRoomMovesNothing(t *testing.T) {
+	onEach(t, []string{"aaa", "aab"}, func(r *ranktest.Rank) {
+		g := newRig(r, r.Transport().World(), varyingRoom)
+		withRoomOnRank1 := func(capacity int) func() error {
+			counts := g.counts(map[bool]int{true: capacity, false: outputRoom}[r.Rank == 1])
+			return func() error { return g.AllToAllV(g.stream, g.at(outputAt), g.at(inputAt), counts) }
+		}
+		m := matrix{{1, 100, 3}, {4, 200, 6}, {7, 300, 9}}
+		g.vary(m, devicehandle.NoRoom, withRoomOnRank1(599))
+		g.vary(m, devicehandle.OK, withRoomOnRank1(600))
+
+		for _, row := range [][]uint64{{inputRoom / 2, 0, inputRoom - inputRoom/2 + 1}, {math.MaxUint64, 2, 0}, {1 << 63, 1 << 63, 1}} {
+			g.vary(append(slices.Clone(m[:2]), row), devicehandle.NoRoom, withRoomOnRank1(outputRoom))
+		}
+		m[2] = []uint64{inputRoom / 2, 0, inputRoom - inputRoom/2}
+		g.vary(m, devicehandle.OK, withRoomOnRank1(outputRoom))
+
+		r.Barrier()
+		unwatched := g.counts(1)
+		unwatched.Status = 0
+		assert.ErrorContains(r, g.failure(g.AllToAllV(g.stream, g.at(outputAt), g.at(inputAt), unwatched)), devicehandle.NoRoom.String())
+	})
+}
+
+func TestBadCountsAreRefused(t *testing.T) {
+	ranktest.Run(t, onHosts("aa"), func(r *ranktest.Rank) {
+		g := newRig(r, r.Transport().World(), varyingRoom)
+		for want, spoil := range map[string]func(*Counts){
+			"must be set":         func(c *Counts) { c.Received = 0 },
+			"aligned":             func(c *Counts) { c.Send += 4 },
+			"Received overlap":    func(c *Counts) { c.Received = c.Send + 8 },
+			"ElementBytes is 0":   func(c *Counts) { c.ElementBytes = 0 },
+			"does not fit":        func(c *Counts) { c.Capacity++ },
+			"1 x -1 elements of ": func(c *Counts) { c.Capacity = -1 },
+		} {
+			counts := g.counts(outputRoom)
+			spoil(&counts)
+			require.ErrorContains(r, g.AllToAllV(g.stream, g.at(outputAt), g.at(inputAt), counts), want)
+		}
+		require.ErrorIs(r, g.AllToAllV(g.stream, g.at(outputAt), g.at(outputAt+elementBytes-1), g.counts(1)), errOverlap)
+	})
+}
