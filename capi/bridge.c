@@ -1,0 +1,37 @@
+#include "bridge.h"
+
+#include <pthread.h>
+
+int bridge_forked;
+
+// Go needs static thread-local storage, of which the loader has little for libraries that are
+// opened late. So the message is on the heap.
+static pthread_key_t error_message;
+static __thread int error_rank = -1;
+
+static void note_fork(void) { bridge_forked = 1; }
+
+__attribute__((constructor)) static void set_up(void) {
+  pthread_key_create(&error_message, free);
+  pthread_atfork(NULL, NULL, note_fork);
+}
+
+void bridge_set_error(char* message, int rank) {
+  free(pthread_getspecific(error_message));
+  pthread_setspecific(error_message, message);
+  error_rank = rank;
+}
+
+const char* mp_error_message(void) {
+  const char* message = pthread_getspecific(error_message);
+  return message ? message : "";
+}
+
+int mp_error_rank(void) { return error_rank; }
+
+int mp_version(void) { return MP_VERSION; }
+
+int bridge_all_gather(mp_all_gather_fn all_gather, void* user, const void* mine, void* all,
+                      size_t bytes) {
+  return all_gather(user, mine, all, bytes);
+}

@@ -1,0 +1,41 @@
+// What the library's Go code needs of C.
+#pragma once
+
+#include <stdlib.h>
+
+#include "include/multipeer.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// cgo cannot spell const. With these, the compiler checks each export against multipeer.h.
+typedef const void const_void;
+typedef const char const_char;
+typedef const int const_int;
+typedef const size_t const_size_t;
+typedef const void* const const_argument;
+typedef const mp_unique_id const_unique_id;
+typedef const mp_config const_config;
+typedef const mp_source const_source;
+typedef const mp_launch_config const_launch_config;
+typedef const mp_communicator_options const_communicator_options;
+typedef const mp_counts const_counts;
+typedef const mp_expert_options const_expert_options;
+typedef const int64_t const_int64_t;
+typedef const float const_float;
+
+extern char** environ;
+
+// Set in the child of a fork, where none of the Go runtime's threads exist.
+extern int bridge_forked;
+
+// Makes a message from malloc the calling thread's last error.
+void bridge_set_error(char* message, int rank);
+
+int bridge_all_gather(mp_all_gather_fn all_gather, void* user, const void* mine, void* all,
+                      size_t bytes);
+
+#ifdef __cplusplus
+}
+#endif

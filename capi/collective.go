@@ -1,0 +1,103 @@
+package main
+
+// #include "bridge.h"
+import "C"
+
+import (
+	"context"
+	"unsafe"
+
+	"github.com/multipeer/multipeer/collective"
+	"github.com/multipeer/multipeer/device"
+)
+
+const communicators = kind[C.mp_communicator, *collective.Communicator]("communicator")
+
+func placeOf(p C.mp_place) collective.Place {
+	return collective.Place{Window: windows.get(p.window).Window, Offset: length(p.offset)}
+}
+
+//export mp_communicator_new
+func mp_communicator_new(ctx C.mp_context, h C.mp_team, options *C.const_communicator_options, out *C.mp_communicator) C.mp_result {
+	return guardWait(ctx, func(ctx context.Context) error {
+		out, tm, o := result(out), teams.get(h), growable("mp_communicator_options", options)
+		c, err := collective.New(ctx, tm.Team, collective.Options{Blocks: int(o.blocks)})
+		if err == nil {
+			*out = communicators.add(c, idOf(tm.owner.handle))
+		}
+		return err
+	})
+}
+
+//export mp_communicator_close
+func mp_communicator_close(ctx C.mp_context, h C.mp_communicator) C.mp_result {
+	return guardWait(ctx, func(ctx context.Context) error {
+		return communicators.end(h, func(c *collective.Communicator) error { return c.Close(ctx) })
+	})
+}
+
+//export mp_communicator_lanes
+func mp_communicator_lanes(c C.mp_communicator) C.int {
+	return guardInt(func() int { return communicators.get(c).Lanes() })
+}
+
+//export mp_communicator_handle
+func mp_communicator_handle(c C.mp_communicator, to unsafe.Pointer, bytes C.size_t) C.mp_result {
+	return guard(func() error {
+		fillArg("multipeer::collective::Communicator", communicators.get(c).KernelArg(), to, bytes)
+		return nil
+	})
+}
+
+//export mp_communicator_barrier
+func mp_communicator_barrier(c C.mp_communicator, s C.mp_stream) C.mp_result {
+	return guard(func() error { return communicators.get(c).Barrier(streams.get(s).Stream) })
+}
+
+//export mp_communicator_broadcast
+func mp_communicator_broadcast(c C.mp_communicator, s C.mp_stream, dst, src C.mp_place, bytes C.size_t, root C.int) C.mp_result {
+	return guard(func() error {
+		return communicators.get(c).Broadcast(streams.get(s).Stream, placeOf(dst), placeOf(src), length(bytes), int(root))
+	})
+}
+
+//export mp_communicator_all_gather
+func mp_communicator_all_gather(c C.mp_communicator, s C.mp_stream, dst, src C.mp_place, bytes C.size_t) C.mp_result {
+	return guard(func() error {
+		return communicators.get(c).AllGather(streams.get(s).Stream, placeOf(dst), placeOf(src), length(bytes))
+	})
+}
+
+//export mp_communicator_all_to_all
+func mp_communicator_all_to_all(c C.mp_communicator, s C.mp_stream, dst, src C.mp_place, bytes C.size_t) C.mp_result {
+	return guard(func() error {
+		return communicators.get(c).AllToAll(streams.get(s).Stream, placeOf(dst), placeOf(src), length(bytes))
+	})
+}
+
+//export mp_communicator_all_reduce
+func mp_communicator_all_reduce(c C.mp_communicator, s C.mp_stream, dst, src C.mp_place, count C.size_t, t C.mp_type, op C.mp_op) C.mp_result {
+	return guard(func() error {
+		return communicators.get(c).AllReduce(streams.get(s).Stream, placeOf(dst), placeOf(src), length(count), collective.Type(t), collective.Op(op))
+	})
+}
+
+//export mp_communicator_reduce_scatter
+func mp_communicator_reduce_scatter(c C.mp_communicator, s C.mp_stream, dst, src C.mp_place, count C.size_t, t C.mp_type, op C.mp_op) C.mp_result {
+	return guard(func() error {
+		return communicators.get(c).ReduceScatter(streams.get(s).Stream, placeOf(dst), placeOf(src), length(count), collective.Type(t), collective.Op(op))
+	})
+}
+
+//export mp_communicator_all_to_all_v
+func mp_communicator_all_to_all_v(c C.mp_communicator, s C.mp_stream, dst, src C.mp_place, counts *C.const_counts) C.mp_result {
+	return guard(func() error {
+		n := growable("mp_counts", counts)
+		return communicators.get(c).AllToAllV(streams.get(s).Stream, placeOf(dst), placeOf(src), collective.Counts{
+			Send: arrayPtr(n.send), Received: arrayPtr(n.received), Status: arrayPtr(n.status),
+			ElementBytes: length(n.element_bytes), Capacity: length(n.capacity),
+		})
+	})
+}
+
+func arrayPtr[T any](first *T) device.Ptr { return devicePtr(unsafe.Pointer(first)) }

@@ -1,0 +1,148 @@
+package main
+
+// #include "bridge.h"
+import "C"
+
+import (
+	"context"
+	"os"
+	"strings"
+	"unsafe"
+
+	"github.com/multipeer/multipeer/device"
+)
+
+type stream struct {
+	*device.Stream
+	owner *rank
+}
+
+const (
+	streams = kind[C.mp_stream, stream]("stream")
+	modules = kind[C.mp_module, *device.Module]("module")
+	kernels = kind[C.mp_kernel, *device.Kernel]("kernel")
+
+	// perThreadStream is cudaStreamPerThread.
+	perThreadStream = 2
+)
+
+//export mp_device_read
+func mp_device_read(t C.mp_transport, dst unsafe.Pointer, src *C.const_void, bytes C.size_t) C.mp_result {
+	return guard(func() error {
+		return transports.get(t).Device().Read(hostBytes("bytes to read into", dst, bytes), devicePtr(unsafe.Pointer(src)))
+	})
+}
+
+//export mp_device_write
+func mp_device_write(t C.mp_transport, dst unsafe.Pointer, src *C.const_void, bytes C.size_t) C.mp_result {
+	return guard(func() error {
+		return transports.get(t).Device().Write(devicePtr(dst), hostBytes("bytes to write", unsafe.Pointer(src), bytes))
+	})
+}
+
+func addStream(t C.mp_transport, out *C.mp_stream, open func(*device.Device) (*device.Stream, error)) error {
+	out, r := result(out), transports.get(t)
+	s, err := open(r.Device())
+	if err == nil {
+		*out = streams.add(stream{s, r}, idOf(t))
+	}
+	return err
+}
+
+//export mp_stream_new
+func mp_stream_new(t C.mp_transport, out *C.mp_stream) C.mp_result {
+	return guard(func() error { return addStream(t, out, (*device.Device).NewStream) })
+}
+
+//export mp_stream_wrap
+func mp_stream_wrap(t C.mp_transport, cudaStream C.uintptr_t, out *C.mp_stream) C.mp_result {
+	return guard(func() error {
+		return addStream(t, out, func(d *device.Device) (*device.Stream, error) {
+			if cudaStream == perThreadStream {
+				refuse("the per-thread stream cannot be waited for by another thread, as closing needs: create a stream")
+			}
+			return d.WrapStream(uintptr(cudaStream))
+		})
+	})
+}
+
+//export mp_stream_sync
+func mp_stream_sync(ctx C.mp_context, h C.mp_stream) C.mp_result {
+	return guardWait(ctx, func(ctx context.Context) error {
+		s := streams.get(h)
+		if err := s.Sync(ctx); err != nil {
+			return err
+		}
+		return s.owner.Err()
+	})
+}
+
+//export mp_stream_close
+func mp_stream_close(s C.mp_stream) C.mp_result {
+	return guard(func() error { return streams.end(s, stream.Close) })
+}
+
+func sourceOf(p *C.mp_source) device.Source {
+	s := growable("mp_source", p)
+	if s.text == nil {
+		refuse("the source has no text")
+	}
+	source := device.Source{Name: C.GoString(s.name), Text: C.GoString(s.text), Defines: map[string]string{}}
+	if s.headers != nil {
+		source.Headers = os.DirFS(C.GoString(s.headers))
+	}
+	for _, define := range stringsOf(s.defines) {
+		name, value, _ := strings.Cut(define, "=")
+		source.Defines[name] = value
+	}
+	return source
+}
+
+//export mp_device_compile
+func mp_device_compile(ctx C.mp_context, t C.mp_transport, source *C.const_source, out *C.mp_module) C.mp_result {
+	return guardWait(ctx, func(ctx context.Context) error {
+		out := result(out)
+		adoptEnvironment()
+		m, err := transports.get(t).Device().Compile(ctx, sourceOf(source))
+		if err == nil {
+			*out = modules.add(m, idOf(t))
+		}
+		return err
+	})
+}
+
+//export mp_module_kernel
+func mp_module_kernel(m C.mp_module, name *C.const_char, out *C.mp_kernel) C.mp_result {
+	return guard(func() error {
+		out := result(out)
+		k, err := modules.get(m).Kernel(C.GoString(name))
+		if err == nil {
+			*out = kernels.add(k, idOf(m))
+		}
+		return err
+	})
+}
+
+//export mp_module_close
+func mp_module_close(m C.mp_module) C.mp_result {
+	return guard(func() error { return modules.end(m, (*device.Module).Close) })
+}
+
+type rawArg []byte
+
+func (a rawArg) KernelArg() []byte { return a }
+
+func dim3(d [3]C.int) device.Dim3 { return device.Dim3{X: int(d[0]), Y: int(d[1]), Z: int(d[2])} }
+
+//export mp_stream_launch
+func mp_stream_launch(s C.mp_stream, k C.mp_kernel, config *C.const_launch_config, args *C.const_argument, sizes *C.const_size_t, count C.int) C.mp_result {
+	return guard(func() error {
+		c, sizes := growable("mp_launch_config", config), array("sizes", sizes, int(count))
+		var raw []any
+		for i, arg := range array("arguments", args, int(count)) {
+			raw = append(raw, rawArg(hostBytes("bytes of an argument", unsafe.Pointer(arg), sizes[i])))
+		}
+		launch := device.LaunchConfig{Grid: dim3(c.grid), Block: dim3(c.block), SharedMemory: int(c.shared_memory), Resident: c.resident != 0}
+		return streams.get(s).LaunchWith(kernels.get(k), launch, raw...)
+	})
+}

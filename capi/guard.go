@@ -1,0 +1,127 @@
+package main
+
+// #include "bridge.h"
+import "C"
+
+import (
+	"context"
+	_ "embed"
+	"errors"
+	"fmt"
+	"runtime/debug"
+
+	"github.com/multipeer/multipeer/bootstrap"
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/control"
+	"github.com/multipeer/multipeer/transport"
+)
+
+// Go's build cache watches only the package's own folder, and the files that it embeds.
+var (
+	//go:embed include/multipeer.h
+	_ string
+	//go:embed include/multipeer_collective.h
+	_ string
+)
+
+// A codedError is an error that knows its result.
+type codedError struct {
+	error
+	result C.mp_result
+}
+
+func (e codedError) Unwrap() error { return e.error }
+
+var errForked = codedError{errors.New("multipeer does not survive fork: call exec, or load the library only after the fork"), C.MP_FORKED}
+
+// refuse ends the exported function that is running with MP_BAD_ARGUMENT. Each is guarded against
+// panics anyway, and so arguments can be converted where they are used.
+func refuse(format string, args ...any) {
+	panic(codedError{fmt.Errorf(format, args...), C.MP_BAD_ARGUMENT})
+}
+
+// guard runs the body of an exported function, and leaves its error with the calling thread.
+func guard(body func() error) C.mp_result {
+	err := contain(body)
+	if err == nil {
+		return C.MP_OK
+	}
+	rank := -1
+	if fault, ok := errors.AsType[*control.Fault](err); ok {
+		rank = fault.Rank
+	}
+	C.bridge_set_error(C.CString(err.Error()), C.int(rank))
+	return resultOf(err)
+}
+
+// contain turns a panic into an error.
+func contain(body func() error) (err error) {
+	if C.bridge_forked != 0 {
+		return errForked
+	}
+	defer func() {
+		switch cause := recover().(type) {
+		case nil:
+		case codedError:
+			err = cause
+		default:
+			err = codedError{fmt.Errorf("a bug in multipeer, please report it: %v\n%s", cause, debug.Stack()), C.MP_INTERNAL_ERROR}
+		}
+	}()
+	return body()
+}
+
+// guardWait is guard for a function that takes a context.
+func guardWait(handle C.mp_context, body func(context.Context) error) C.mp_result {
+	return guard(func() error {
+		ctx := contextOf(handle)
+		err := body(ctx)
+		// What the context cut short may have failed the transport, but the caller asks about its own call.
+		if err != nil && ctx.Err() != nil {
+			return codedError{err, resultOf(ctx.Err())}
+		}
+		return err
+	})
+}
+
+// guardValue is guard for a function that returns a value, or `failed`.
+func guardValue[T any](failed T, body func() T) T {
+	value := failed
+	guard(func() error {
+		value = body()
+		return nil
+	})
+	return value
+}
+
+func guardInt(body func() int) C.int { return C.int(guardValue(-1, body)) }
+
+var results = []struct {
+	err    error
+	result C.mp_result
+}{
+	{transport.ErrClosed, C.MP_CLOSED},
+	{bootstrap.ErrClosed, C.MP_CLOSED},
+	{device.ErrClosed, C.MP_CLOSED},
+	{context.DeadlineExceeded, C.MP_TIMEOUT},
+	{context.Canceled, C.MP_CANCELED},
+	{device.ErrNotSupported, C.MP_NOT_SUPPORTED},
+	{bootstrap.ErrNoLauncher, C.MP_NO_LAUNCHER},
+	{transport.ErrNotExchanged, C.MP_NOT_EXCHANGED},
+	{device.ErrNotResident, C.MP_NOT_RESIDENT},
+}
+
+func resultOf(err error) C.mp_result {
+	if coded, ok := errors.AsType[codedError](err); ok {
+		return coded.result
+	}
+	if _, ok := errors.AsType[*control.Fault](err); ok {
+		return C.MP_FAULT
+	}
+	for _, known := range results {
+		if errors.Is(err, known.err) {
+			return known.result
+		}
+	}
+	return C.MP_ERROR
+}

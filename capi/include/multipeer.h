@@ -1,0 +1,299 @@
+// The C interface of multipeer, for C99 and C++. Kernels include <multipeer/device.cuh>.
+//
+// Each function is the Go call of the same name: mp_transport_exchange is a transport's Exchange.
+// Any thread may call any of them. The library does not survive fork and cannot be unloaded.
+#ifndef MULTIPEER_H_
+#define MULTIPEER_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MP_VERSION_MAJOR 0
+#define MP_VERSION_MINOR 1
+#define MP_VERSION_PATCH 0
+#define MP_VERSION (MP_VERSION_MAJOR * 10000 + MP_VERSION_MINOR * 100 + MP_VERSION_PATCH)
+
+// The MP_VERSION of the library. It serves programs built for that version or any earlier one.
+int mp_version(void);
+
+// ---- Errors
+
+// Later versions may add values: treat one that you do not know as MP_ERROR.
+typedef enum {
+  MP_OK = 0,
+  MP_ERROR = 1,           // any other; mp_transport_err tells whether the transport still works
+  MP_BAD_ARGUMENT = 2,    // a null pointer, a struct that cannot be read, an object of another kind
+  MP_CLOSED = 3,          // the object has been closed or freed
+  MP_FAULT = 4,           // a rank has failed the job for good: see mp_error_rank
+  MP_TIMEOUT = 5,         // the call's context, or a step of set-up, passed its deadline
+  MP_CANCELED = 6,        // the call's context was canceled
+  MP_NOT_SUPPORTED = 7,   // a driver, tool or capability is missing
+  MP_NO_LAUNCHER = 8,     // the process is no rank of a job
+  MP_NOT_EXCHANGED = 9,   // call mp_transport_exchange first
+  MP_NOT_RESIDENT = 10,   // the grid's blocks cannot all run at once
+  MP_FORKED = 11,         // the process is a child of the one that loaded the library
+  MP_INTERNAL_ERROR = 12  // a bug in the library
+} mp_result;
+
+// The calling thread's last error: who, what and what to do. It lasts until the thread's next.
+const char* mp_error_message(void);
+// The rank at fault in that error, or -1.
+int mp_error_rank(void);
+
+// ---- Objects
+//
+// An object is a number that is never used twice, and 0 is none. So one that has been closed or
+// freed gives MP_CLOSED, or from a function that returns a value -1 or NULL. Closing or freeing it
+// again, or none, does nothing. All that was made from a transport ends with it.
+
+// clang-format off
+typedef struct { uint64_t id; } mp_context;
+typedef struct { uint64_t id; } mp_root;
+typedef struct { uint64_t id; } mp_bootstrap;
+typedef struct { uint64_t id; } mp_transport;
+typedef struct { uint64_t id; } mp_team;
+typedef struct { uint64_t id; } mp_window;
+typedef struct { uint64_t id; } mp_stream;
+typedef struct { uint64_t id; } mp_module;
+typedef struct { uint64_t id; } mp_kernel;
+typedef struct { uint64_t id; } mp_communicator;
+typedef struct { uint64_t id; } mp_experts;
+// clang-format on
+
+// A struct that starts with struct_size can grow. Zero it, set struct_size to its sizeof, and then
+// the fields that you want: zero means the default. A field that the library is too old to know is
+// an error unless it is zero.
+
+// ---- Contexts: every call that waits takes one
+
+#define MP_NO_TIMEOUT (-1)
+
+// Leaves a call to the transport's own deadlines.
+static const mp_context MP_BACKGROUND = {0};
+
+// The context ends after timeout_ns, unless that is MP_NO_TIMEOUT, or when it is canceled or freed.
+// A collective call that it cuts short fails the transport on all ranks.
+mp_result mp_context_new(int64_t timeout_ns, mp_context* context);
+void mp_context_cancel(mp_context context);  // not from a signal handler
+void mp_context_free(mp_context context);
+
+// ---- Bootstraps: how ranks meet
+
+// Under mpirun, mpiexec, srun, torchrun or multipeer run, before or after MPI_Init.
+mp_result mp_bootstrap_from_env(mp_context context, mp_bootstrap* bootstrap);
+
+// Fills `all` with every rank's `bytes`, in the order of ranks, and returns 0, as MPI_Allgather.
+typedef int (*mp_all_gather_fn)(void* user, const void* mine, void* all, size_t bytes);
+
+// Calls all_gather once, on the calling thread, and never afterwards. The context cannot end that.
+mp_result mp_bootstrap_from_all_gather(mp_context context, int rank, int size,
+                                       mp_all_gather_fn all_gather, void* user,
+                                       mp_bootstrap* bootstrap);
+
+// Rank 0's addresses and the job's secret: keep it out of logs and command lines.
+typedef struct {
+  unsigned char bytes[128];
+} mp_unique_id;
+
+// Rank 0 listens, hands the id to the others by any means, and meets them while they join.
+mp_result mp_bootstrap_listen(mp_root* root, mp_unique_id* id);
+mp_result mp_root_meet(mp_context context, mp_root root, int size, mp_bootstrap* bootstrap);
+mp_result mp_root_close(mp_root root);  // needed only if it will not meet
+mp_result mp_bootstrap_join(mp_context context, const mp_unique_id* id, int rank, int size,
+                            mp_bootstrap* bootstrap);
+
+int mp_bootstrap_rank(mp_bootstrap bootstrap);
+int mp_bootstrap_size(mp_bootstrap bootstrap);
+mp_result mp_bootstrap_close(mp_bootstrap bootstrap);
+
+// ---- Transports
+
+// Settings that have no field here are read from their MULTIPEER_* variables.
+typedef struct {
+  size_t struct_size;
+  const char* device_kind;  // "cuda", "host" or "auto"
+  const char* gpu;          // an ordinal or a UUID; by default the local rank chooses
+  const char* transport;    // the only one to other ranks: "nvl", "ibgda", "verbs" or "tcp"
+  int64_t timeout_ns;       // of set-up, and the silence after which a rank is lost
+  int64_t wait_timeout_ns;  // of a wait on a live peer, or MP_NO_TIMEOUT
+  size_t staging_bytes;     // this and the next four must be equal on all ranks
+  int channels, signals, barriers;
+  int queue_mapped;  // gives mapped peers a second path, through a queue
+  const int* peers;  // the network peers to connect at once; all if it is NULL
+  int peer_count;
+  int spare_peers;  // how many more mp_transport_connect can add
+} mp_config;
+
+// Collective. The config may be NULL, and the bootstrap may be closed afterwards.
+mp_result mp_transport_new(mp_context context, mp_bootstrap bootstrap, const mp_config* config,
+                           mp_transport* transport);
+// Collective: connects the peers.
+mp_result mp_transport_exchange(mp_context context, mp_transport transport);
+// Ends the waits of this rank's kernels, waits for its streams, and frees everything. It is not
+// collective and takes ten seconds at most. After an error it may be called again.
+mp_result mp_transport_close(mp_transport transport);
+
+// MP_OK while the transport works. A kernel's failed wait shows here once that kernel has ended.
+mp_result mp_transport_err(mp_transport transport);
+// Fails the transport on all ranks, with this one at fault.
+mp_result mp_transport_abort(mp_transport transport, const char* reason);
+// What the rank's kernels wait for, and its counters, as JSON that you free(). It waits for nothing.
+mp_result mp_transport_inspect(mp_transport transport, char** json);
+// Makes a connected transport of the ranks that call it, if at_least do. Unless it is NULL,
+// `survivors` has room for the old size, and gets each new rank's old number. Close both.
+mp_result mp_transport_shrink(mp_context context, mp_transport transport, int at_least,
+                              mp_transport* shrunk, int* survivors);
+
+int mp_transport_rank(mp_transport transport);
+int mp_transport_size(mp_transport transport);
+int mp_transport_nvl_rank(mp_transport transport);
+int mp_transport_nvl_size(mp_transport transport);
+int mp_transport_channels(mp_transport transport);
+int mp_transport_signals(mp_transport transport);
+int mp_transport_barriers(mp_transport transport);
+int64_t mp_transport_buffered_bytes(mp_transport transport);
+int mp_transport_gpu(mp_transport transport);  // for cudaSetDevice; -1 on the host device
+
+// A peer's transport, what carries its bytes, and why. The strings last as long as the process.
+const char* mp_transport_type(mp_transport transport, int peer);
+const char* mp_transport_link(mp_transport transport, int peer);
+const char* mp_transport_reason(mp_transport transport, int peer);
+
+// Connects a network peer that mp_config.peers left out. The peer makes no call.
+mp_result mp_transport_connect(mp_context context, mp_transport transport, int peer);
+int mp_transport_connected(mp_transport transport, int peer);
+
+// Collective, between hosts: it waits for no kernel.
+mp_result mp_transport_barrier(mp_context context, mp_transport transport);
+
+// Copies between the host and the device that are complete on return and wait for no kernel.
+mp_result mp_device_read(mp_transport transport, void* dst, const void* src, size_t bytes);
+mp_result mp_device_write(mp_transport transport, void* dst, const void* src, size_t bytes);
+
+// ---- Teams: some of a job's ranks, numbered from 0. A rank that is no member gets none.
+
+mp_team mp_transport_world(mp_transport transport);
+mp_result mp_team_subset(mp_team team, const int* ranks, int size, mp_team* sub);
+mp_result mp_team_strided(mp_team team, int start, int stride, int size, mp_team* sub);
+mp_result mp_team_domain(mp_team team, mp_team* sub);  // the members in this rank's NVL domain
+// Collective over the whole job. A negative colour joins none.
+mp_result mp_team_split(mp_context context, mp_team team, int colour, int key, mp_team* sub);
+void mp_team_free(mp_team team);
+
+int mp_team_rank(mp_team team);
+int mp_team_size(mp_team team);
+int mp_team_to_world(mp_team team, int rank);
+int mp_team_from_world(mp_team team, int rank);
+
+// Fills a multipeer::Handle, which a kernel takes by value. `bytes` is its sizeof.
+#define MP_HANDLE_BYTES 128
+mp_result mp_team_device_handle(mp_team team, void* handle, size_t bytes);
+mp_result mp_transport_device_handle(mp_transport transport, void* handle, size_t bytes);
+
+// ---- Windows: memory of equal size on every rank, which peers reach by offset
+
+// All three are collective. The first two give zeroed memory, and the last takes the caller's.
+mp_result mp_transport_new_window(mp_context context, mp_transport transport, size_t bytes,
+                                  mp_window* window);
+mp_result mp_transport_new_multicast_window(mp_context context, mp_transport transport,
+                                            size_t bytes, mp_window* window);
+mp_result mp_transport_register(mp_context context, mp_transport transport, void* buffer,
+                                size_t bytes, mp_window* window);
+// Local. The offset is a multiple of 16, and the slice lasts as long as the window.
+mp_result mp_window_slice(mp_window window, size_t offset, size_t bytes, mp_window* slice);
+// Collective, and waits for the streams of all ranks. For a slice it is local.
+mp_result mp_window_free(mp_context context, mp_window window);
+
+void* mp_window_ptr(mp_window window);
+void* mp_window_peer_ptr(mp_window window, int rank);  // NULL unless that rank is mapped
+int64_t mp_window_size(mp_window window);
+const char* mp_window_fallback(mp_window window);  // why it has no multicast object, or ""
+
+// Fills a multipeer::Window.
+#define MP_WINDOW_BYTES 64
+mp_result mp_window_handle(mp_window window, void* handle, size_t bytes);
+
+// ---- Streams
+
+mp_result mp_stream_new(mp_transport transport, mp_stream* stream);
+// Takes a cudaStream_t or CUstream other than the per-thread one, and 0 for the default stream.
+// Closing the transport or freeing a window waits for it, so wrap each on which your kernels use a
+// handle. Close the wrapper before you destroy the stream.
+mp_result mp_stream_wrap(mp_transport transport, uintptr_t cuda_stream, mp_stream* stream);
+// Waits until the stream is idle, and returns its failure or else mp_transport_err.
+mp_result mp_stream_sync(mp_context context, mp_stream stream);
+mp_result mp_stream_close(mp_stream stream);
+
+// ---- Stream calls. Each is queued, can be captured, and may have a kernel at its other end.
+
+// Collective: loads their kernels.
+mp_result mp_transport_enable_calls(mp_context context, mp_transport transport);
+
+// Where a buffer starts in each rank's part of a window.
+typedef struct {
+  mp_window window;
+  size_t offset;
+} mp_place;
+
+mp_result mp_put(mp_team team, mp_stream stream, int peer, int channel, mp_place dst, mp_place src,
+                 size_t bytes);
+mp_result mp_get(mp_team team, mp_stream stream, int peer, int channel, mp_place dst, mp_place src,
+                 size_t bytes);
+mp_result mp_flush(mp_team team, mp_stream stream);
+mp_result mp_barrier(mp_team team, mp_stream stream, int id);
+
+typedef enum { MP_AT_LEAST, MP_AT_MOST, MP_ABOVE, MP_BELOW, MP_EQUAL, MP_NOT_EQUAL } mp_compare;
+
+// Sets one of the peer's signals to `value`, or adds that to it, after the channel's earlier calls.
+mp_result mp_signal(mp_team team, mp_stream stream, int peer, int channel, int slot, uint64_t value,
+                    int add);
+mp_result mp_wait(mp_team team, mp_stream stream, int peer, int slot, mp_compare compare,
+                  uint64_t value);
+// Waits until the peer has added `count` more than has been consumed.
+mp_result mp_consume(mp_team team, mp_stream stream, int peer, int slot, uint64_t count);
+
+// A message takes any device memory. It is cut over `channels` channels from `channel` on.
+mp_result mp_send(mp_team team, mp_stream stream, int peer, int channel, int channels,
+                  const void* src, size_t bytes);
+mp_result mp_recv(mp_team team, mp_stream stream, int peer, int channel, int channels, void* dst,
+                  size_t bytes);
+// Both at once. A ring of these never deadlocks.
+mp_result mp_send_recv(mp_team team, mp_stream stream, int to, int from, int channel, int channels,
+                       const void* src, size_t src_bytes, void* dst, size_t dst_bytes);
+
+// ---- Kernels from source, for a GPU (NVRTC) or the host device (g++)
+
+typedef struct {
+  size_t struct_size;
+  const char* text;            // CUDA C++17; <multipeer/device.cuh> is built in
+  const char* name;            // of the file, in the compiler's messages
+  const char* headers;         // a folder of further files to include
+  const char* const* defines;  // each as "NAME=value", and then NULL
+} mp_source;
+
+typedef struct {
+  size_t struct_size;
+  int grid[3], block[3];  // a y or z of 0 means 1
+  int shared_memory;      // dynamic, in bytes
+  int resident;           // refuses a grid whose blocks cannot all run at once
+} mp_launch_config;
+
+mp_result mp_device_compile(mp_context context, mp_transport transport, const mp_source* source,
+                            mp_module* module);
+mp_result mp_module_kernel(mp_module module, const char* name, mp_kernel* kernel);
+mp_result mp_module_close(mp_module module);
+// Argument i is the sizes[i] bytes at args[i].
+mp_result mp_stream_launch(mp_stream stream, mp_kernel kernel, const mp_launch_config* config,
+                           const void* const* args, const size_t* sizes, int count);
+
+#ifdef __cplusplus
+}
+#endif
+
+#include "multipeer_collective.h"
+
+#endif  // MULTIPEER_H_

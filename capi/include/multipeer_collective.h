@@ -1,0 +1,103 @@
+// Collectives on a stream. Include <multipeer.h>, of which this is a part.
+#ifndef MULTIPEER_COLLECTIVE_H_
+#define MULTIPEER_COLLECTIVE_H_
+
+#include "multipeer.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct {
+  size_t struct_size;
+  int64_t blocks;  // the most that a call takes from the rank's other kernels
+} mp_communicator_options;
+
+// Both are collective over the whole job, and each rank gives its own team. Options may be NULL.
+mp_result mp_communicator_new(mp_context context, mp_team team,
+                              const mp_communicator_options* options,
+                              mp_communicator* communicator);
+mp_result mp_communicator_close(mp_context context, mp_communicator communicator);
+
+// How many independent sequences of collectives a kernel can run.
+int mp_communicator_lanes(mp_communicator communicator);
+
+// Fills a multipeer::collective::Communicator, from <multipeer/collective.cuh>.
+#define MP_COMMUNICATOR_BYTES 224
+mp_result mp_communicator_handle(mp_communicator communicator, void* handle, size_t bytes);
+
+typedef enum { MP_FLOAT32, MP_FLOAT16, MP_BFLOAT16, MP_INT32, MP_INT64 } mp_type;
+typedef enum { MP_SUM, MP_MIN, MP_MAX } mp_op;
+
+// All members make the same calls in the same order. `bytes` and `count` give one member's piece.
+// In place, dst is src, or the smaller is the rank's own piece of the larger.
+mp_result mp_communicator_barrier(mp_communicator communicator, mp_stream stream);
+mp_result mp_communicator_broadcast(mp_communicator communicator, mp_stream stream, mp_place dst,
+                                    mp_place src, size_t bytes, int root);
+mp_result mp_communicator_all_gather(mp_communicator communicator, mp_stream stream, mp_place dst,
+                                     mp_place src, size_t bytes);
+mp_result mp_communicator_all_to_all(mp_communicator communicator, mp_stream stream, mp_place dst,
+                                     mp_place src, size_t bytes);
+mp_result mp_communicator_all_reduce(mp_communicator communicator, mp_stream stream, mp_place dst,
+                                     mp_place src, size_t count, mp_type type, mp_op op);
+mp_result mp_communicator_reduce_scatter(mp_communicator communicator, mp_stream stream,
+                                         mp_place dst, mp_place src, size_t count, mp_type type,
+                                         mp_op op);
+
+// The pointers are to device memory, which the kernel reads and writes when it runs.
+typedef struct {
+  size_t struct_size;
+  const uint64_t* send;  // the elements for each member
+  uint64_t* received;    // gets the elements from each
+  size_t element_bytes;
+  size_t capacity;   // of the output, in elements
+  uint32_t* status;  // gets 0, or another if some member lacks room; if NULL, that is a fault
+} mp_counts;
+
+// An all-to-all whose pieces differ in size. They lie end to end, in the order of ranks.
+mp_result mp_communicator_all_to_all_v(mp_communicator communicator, mp_stream stream, mp_place dst,
+                                       mp_place src, const mp_counts* counts);
+
+// ---- The tokens of a mixture-of-experts layer. A row is `hidden` values of bf16.
+
+typedef struct {
+  size_t struct_size;
+  size_t experts;   // of all members
+  size_t top_k;     // choices of a token
+  size_t hidden;    // a multiple of 8
+  size_t tokens;    // the most that a rank gives to one dispatch
+  size_t capacity;  // the most assignments to one rank's experts; this alone has a default
+} mp_expert_options;
+
+// Both are collective over the whole job.
+mp_result mp_experts_new(mp_context context, mp_communicator communicator,
+                         const mp_expert_options* options, mp_experts* experts);
+mp_result mp_experts_close(mp_context context, mp_experts experts);
+
+mp_result mp_experts_local(mp_experts experts, int* first, int* count);
+
+// After a dispatch, local expert i has the assignments from offsets[i] to offsets[i + 1] - 1.
+// Assignment a takes row rows[a] of `received`, and gives row a of `outputs` to the combine.
+mp_window mp_experts_received(mp_experts experts);
+mp_window mp_experts_offsets(mp_experts experts);  // uint32_t
+mp_window mp_experts_rows(mp_experts experts);     // uint32_t
+mp_window mp_experts_outputs(mp_experts experts);
+mp_window mp_experts_routing(mp_experts experts);  // one mp_routing
+
+typedef struct {
+  uint32_t status;  // unless it is 0, no token has moved on any member
+  uint32_t sent, received, assignments;
+  uint32_t needed;  // the least capacity that holds this batch
+} mp_routing;
+
+// ids and weights are in device memory, top_k for each of `count` rows. An id of -1 is masked.
+mp_result mp_experts_dispatch(mp_experts experts, mp_stream stream, mp_place tokens, size_t count,
+                              const int64_t* ids, const float* weights);
+// Writes a row at dst for each token of the last dispatch.
+mp_result mp_experts_combine(mp_experts experts, mp_stream stream, void* dst);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif  // MULTIPEER_COLLECTIVE_H_

@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# Builds libmultipeer.so, and installs it under PREFIX with its headers, a CMake package and a
+# pkg-config file. The prefix can be moved afterwards. Needs Go and g++.
+set -euo pipefail
+
+if (($# != 1)) || [[ -z $1 || $1 == -* ]]; then
+  echo "usage: $0 PREFIX" >&2
+  exit 2
+fi
+command -v go >/dev/null || {
+  echo "$0: Go is needed to build the library: see https://go.dev/doc/install" >&2
+  exit 1
+}
+mkdir -p "$1"
+prefix=$(realpath "$1")
+cd "$(dirname "$(realpath "$0")")"
+
+soname=libmultipeer.so.1
+version=$(sed -n 's/^#define MP_VERSION_[A-Z]* //p' include/multipeer.h | paste -s -d .)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+# go-nvml needs lazy binding, which neither ctypes nor NCCL gives: hence purego_nvml.
+cp exports.map "$scratch"
+CGO_ENABLED=1 go build -buildmode=c-shared -tags purego_nvml -o "$scratch/$soname" \
+  -ldflags "-w -extldflags '-Wl,-soname,$soname -Wl,--version-script,$scratch/exports.map'" .
+
+install -D -m 755 -t "$prefix/lib" "$scratch/$soname"
+ln -sf "$soname" "$prefix/lib/libmultipeer.so"
+ln -sf "$soname" "$prefix/lib/libnccl-net-multipeer.so"
+
+install -D -m 644 -t "$prefix/include" include/*.h
+rm -rf "$prefix/include/multipeer"
+cp -R ../devicehandle/include/multipeer "$prefix/include"
+
+# configure FILE FOLDER installs package/FILE.in with its blanks filled.
+configure() {
+  mkdir -p "$prefix/$2"
+  sed -e "s/@VERSION@/$version/" -e "s/@SONAME@/$soname/" "package/$1.in" >"$prefix/$2/$1"
+}
+configure multipeer.pc lib/pkgconfig
+configure multipeer-config.cmake lib/cmake/multipeer
+configure multipeer-config-version.cmake lib/cmake/multipeer
+
+echo "Installed multipeer $version in $prefix"

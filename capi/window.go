@@ -1,0 +1,116 @@
+package main
+
+// #include "bridge.h"
+import "C"
+
+import (
+	"context"
+	"unsafe"
+
+	"github.com/multipeer/multipeer/transport"
+)
+
+type window struct {
+	*transport.Window
+	slice    bool
+	fallback string
+}
+
+const (
+	windows = kind[C.mp_window, window]("window")
+
+	notMulticast = "it was not made as a multicast window"
+)
+
+// guardNewWindow is guard for a collective function that makes a window.
+func guardNewWindow(ctx C.mp_context, t C.mp_transport, out *C.mp_window, build func(context.Context, *rank) (window, error)) C.mp_result {
+	return guardWait(ctx, func(ctx context.Context) error {
+		out := result(out)
+		w, err := build(ctx, transports.get(t))
+		if err == nil {
+			*out = windows.add(w, idOf(t))
+		}
+		return err
+	})
+}
+
+// The next three leave a bad size to the transport, which refuses it on all ranks.
+
+//export mp_transport_new_window
+func mp_transport_new_window(ctx C.mp_context, t C.mp_transport, bytes C.size_t, out *C.mp_window) C.mp_result {
+	return guardNewWindow(ctx, t, out, func(ctx context.Context, r *rank) (window, error) {
+		w, err := r.NewWindow(ctx, int(bytes))
+		return window{Window: w, fallback: notMulticast}, err
+	})
+}
+
+//export mp_transport_new_multicast_window
+func mp_transport_new_multicast_window(ctx C.mp_context, t C.mp_transport, bytes C.size_t, out *C.mp_window) C.mp_result {
+	return guardNewWindow(ctx, t, out, func(ctx context.Context, r *rank) (window, error) {
+		w, err := r.NewMulticastWindow(ctx, int(bytes))
+		if err != nil {
+			return window{}, err
+		}
+		return window{Window: w.Window, fallback: w.Fallback()}, nil
+	})
+}
+
+//export mp_transport_register
+func mp_transport_register(ctx C.mp_context, t C.mp_transport, buffer unsafe.Pointer, bytes C.size_t, out *C.mp_window) C.mp_result {
+	return guardNewWindow(ctx, t, out, func(ctx context.Context, r *rank) (window, error) {
+		w, err := r.Register(ctx, devicePtr(buffer), int(bytes))
+		return window{Window: w, fallback: notMulticast}, err
+	})
+}
+
+//export mp_window_slice
+func mp_window_slice(h C.mp_window, offset, bytes C.size_t, out *C.mp_window) C.mp_result {
+	return guard(func() error {
+		out, whole := result(out), windows.get(h)
+		w, err := whole.Slice(length(offset), length(bytes))
+		if err == nil {
+			*out = windows.add(window{Window: w, slice: true, fallback: whole.fallback}, idOf(h))
+		}
+		return err
+	})
+}
+
+//export mp_window_free
+func mp_window_free(ctx C.mp_context, h C.mp_window) C.mp_result {
+	return guardWait(ctx, func(ctx context.Context) error {
+		return windows.end(h, func(w window) error {
+			if w.slice {
+				return nil
+			}
+			return w.Free(ctx)
+		})
+	})
+}
+
+//export mp_window_ptr
+func mp_window_ptr(w C.mp_window) unsafe.Pointer {
+	return guardValue(nil, func() unsafe.Pointer { return cPointer(windows.get(w).Ptr()) })
+}
+
+//export mp_window_peer_ptr
+func mp_window_peer_ptr(w C.mp_window, peer C.int) unsafe.Pointer {
+	return guardValue(nil, func() unsafe.Pointer { return cPointer(windows.get(w).PeerPtr(int(peer))) })
+}
+
+//export mp_window_size
+func mp_window_size(w C.mp_window) C.int64_t {
+	return guardValue(-1, func() C.int64_t { return C.int64_t(windows.get(w).Size()) })
+}
+
+//export mp_window_fallback
+func mp_window_fallback(w C.mp_window) *C.const_char {
+	return guardText(func() string { return windows.get(w).fallback })
+}
+
+//export mp_window_handle
+func mp_window_handle(w C.mp_window, to unsafe.Pointer, bytes C.size_t) C.mp_result {
+	return guard(func() error {
+		fillArg("multipeer::Window", windows.get(w).KernelArg(), to, bytes)
+		return nil
+	})
+}
