@@ -103,10 +103,14 @@ class Rank:
         return Figures(graph_us, stream_us, gbps)
 
 
-def run_rank(rank: int, mailbox: Queue[bytes], size: int, settings: Mapping[str, str]) -> Figures:
-    # Ranks that differ in their host's id may share a GPU, and use the network.
+def become_host(rank: int, settings: Mapping[str, str]) -> None:
+    """Ranks that differ in their host's id may share a GPU, and use the network."""
     os.environ.update(settings, NCCL_HOSTID=f"host{rank}")
     os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_GRAPH_MIXING_SUPPORT="0")
+
+
+def run_rank(rank: int, mailbox: Queue[bytes], size: int, settings: Mapping[str, str]) -> Figures:
+    become_host(rank, settings)
     return Rank(rank, mailbox, size).measure()
 
 

@@ -1,0 +1,313 @@
+// Drives one table of the NCCL plugin, found on the loader's path: ncclnet_harness 8|11|12.
+#include <dirent.h>
+#include <multipeer.h>
+#include <signal.h>
+#include <spawn.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "ncclnet_caller.h"
+
+extern char** environ;
+
+enum { kChannels = 4, kSteps = 8, kSlot = 1 << 20, kMessages = 60, kHuge = 64 << 20 };
+
+typedef struct {
+  End out, in;
+} Pair;
+
+static Pair connect_pair(size_t bytes) {
+  Handle handle;
+  void *listening = start_listening(&handle), *comm = &handle;
+  CHECK(try_accept(listening, &comm) == kSuccess && comm == NULL);
+  End out = make_end(connect_to(handle), 1, bytes);  // done before the other end accepts
+  return (Pair){out, make_end(accept_on(listening), 0, bytes)};
+}
+
+static void close_pair(Pair pair) {
+  close_end(pair.out);
+  close_end(pair.in);
+}
+
+static void bad_settings_are_refused(void) {
+  void* made = NULL;
+  setenv("NCCL_SOCKET_IFNAME", "=no-such", 1);  // after the library was loaded
+  CHECK(init(&made) != kSuccess && strstr(warning, "NCCL_SOCKET_IFNAME=\"=no-such\""));
+  finalize(made);
+  setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+}
+
+#define FIELD(type, offset) (*(type*)(properties + (offset)))
+
+static void properties_are_in_place(void) {
+  _Alignas(8) char properties[136];
+  const int size = version == 8 ? 64 : version == 11 ? 112 : 128, shift = version == 8 ? 0 : 4;
+  int count = 0;
+  memset(properties, 0x55, sizeof properties);
+  CHECK(!strcmp(table[kName], "multipeer") && !table[kRegMrDmaBuf] && !table[kIrecvConsumed]);
+  CHECK(CALL(kDevices, int*)(&count) == kSuccess && count == 1);
+  CHECK(CALL(kGetProperties, int, void*)(1, properties) == kInvalidArgument);
+  CHECK(CALL(kGetProperties, int, void*)(0, properties) == kSuccess && properties[size] == 0x55);
+  CHECK(!strcmp(FIELD(char*, 0), "lo") && FIELD(char*, 8) == NULL);
+  CHECK(FIELD(int, 24) == kHostPointer && FIELD(int, 28) == 0 && FIELD(int, 32 + shift) == 10000);
+  CHECK(FIELD(int, 44 + shift) == 65536 && FIELD(int, 48 + shift) == 1);  // comms, receives
+  CHECK(FIELD(int, 52 + shift) == 0);                                     // no offload
+  if (version == 8) return;
+  const int limits = version == 11 ? 88 : 104;
+  CHECK(!table[kMakeVDevice] && FIELD(int, 32) == 0 && FIELD(int, 64) == 1 && FIELD(int, 68) == 0);
+  CHECK(FIELD(size_t, limits) == 1 << 30 && FIELD(size_t, limits + 8) == 1 << 30);
+  CHECK(FIELD(int, limits + 16) == 1);
+  if (version == 12) CHECK(FIELD(int16_t, 124) == -1 && FIELD(int16_t, 126) == -1);
+}
+
+// Sizes on both sides of each of the plugin's limits, in an order that mixes its two ways.
+static int size_of(int channel, int message) {
+  static const int sizes[] = {0,         8,     kSlot,     1,  64 << 10,        (64 << 10) + 1,
+                              128 << 10, 12345, 256 << 10, 16, (256 << 10) + 1, 0,
+                              65000};
+  return sizes[(message * (channel + 1) + channel) % (sizeof sizes / sizeof *sizes)];
+}
+
+static char noise[kSlot + kChannels * kMessages];
+static const char* body_of(int channel, int message) {
+  return noise + channel * kMessages + message;
+}
+
+// One channel of a proxy thread, which keeps kSteps requests open and tests only the oldest.
+typedef struct {
+  End end;
+  int number, posted, done;
+  void* requests[kSteps];
+} Channel;
+
+static void step(Channel* c) {
+  if (c->posted < kMessages && c->posted < c->done + kSteps) {
+    const int at = c->posted % kSteps, size = size_of(c->number, c->posted);
+    char* slot = c->end.buffer + at * kSlot;
+    if (c->end.sends) memcpy(slot, body_of(c->number, c->posted), size);
+    if (!c->end.sends && size < kSlot) slot[size] = 42;
+    CHECK(post(c->end, at * kSlot, c->end.sends ? size : kSlot, &c->requests[at]) == kSuccess);
+    CHECK((uintptr_t)c->requests[at] > 1);
+    c->posted++;
+    return;
+  }
+  const int at = c->done % kSteps;
+  int done, size;
+  CHECK(test(c->requests[at], &done, &size) == kSuccess);
+  if (!done) return;
+  const char* slot = c->end.buffer + at * kSlot;
+  CHECK(size == size_of(c->number, c->done) && !memcmp(slot, body_of(c->number, c->done), size));
+  CHECK(c->end.sends || size == kSlot || slot[size] == 42);
+  c->done++;
+}
+
+static void* proxy(void* argument) {
+  Channel* channels = argument;
+  for (int busy = 1; busy; sched_yield()) {
+    busy = 0;
+    for (Channel* c = channels; c < channels + kChannels; c++) {
+      if (c->done < kMessages) step(c), busy = 1;
+    }
+  }
+  return NULL;
+}
+
+// Two proxy threads, each sending on half of the channels and receiving on the others.
+static void messages_arrive_whole_and_in_order(void) {
+  Channel sides[2][kChannels];
+  pthread_t threads[2];
+  for (size_t i = 0; i < sizeof noise; i++) noise[i] = (char)(rand() >> 7);
+  for (int i = 0; i < kChannels; i++) {
+    Pair pair = connect_pair(kSteps * kSlot);
+    sides[i % 2][i] = (Channel){.end = pair.out, .number = i};
+    sides[1 - i % 2][i] = (Channel){.end = pair.in, .number = i};
+  }
+  for (int i = 0; i < 2; i++) CHECK(pthread_create(&threads[i], NULL, proxy, sides[i]) == 0);
+  for (int i = 0; i < 2; i++) CHECK(pthread_join(threads[i], NULL) == 0);
+  for (int i = 0; i < 2 * kChannels; i++) close_end(sides[i % 2][i / 2].end);
+}
+
+// With nobody receiving, the socket fills in the middle of a message, and then the requests run
+// out.
+static void a_full_connection_does_not_block(void) {
+  enum { kSize = 65001, kMost = 4096 };
+  static void* requests[kMost];
+  Pair pair = connect_pair(kSlot);
+  int posted = 0, sent = 0, done, size;
+  memcpy(pair.out.buffer, noise, kSlot);
+  for (;; posted++) {
+    CHECK(posted < kMost && post(pair.out, posted, kSize, &requests[posted]) == kSuccess);
+    if (!requests[posted]) break;
+    CHECK(test(requests[sent], &done, NULL) == kSuccess);
+    sent += done;
+  }
+  CHECK(posted - sent == kMaxRequests);
+  for (int i = 0; i < posted; i++) {
+    void* request;
+    CHECK(post(pair.in, 0, kSlot, &request) == kSuccess);
+    do {
+      CHECK(sent == posted || test(requests[sent], &done, NULL) == kSuccess);
+      sent += sent < posted && done;
+      CHECK(test(request, &done, &size) == kSuccess);
+    } while (!done);
+    CHECK(size == kSize && !memcmp(pair.in.buffer, noise + i, kSize));
+  }
+  close_pair(pair);
+}
+
+static void what_a_closed_sender_sent_still_arrives(void) {
+  Pair pair = connect_pair(kSlot);
+  const int sizes[] = {8, (64 << 10) + 1, 0};
+  int size;
+  memcpy(pair.out.buffer, noise, kSlot);
+  for (int i = 0; i < 3; i++) CHECK(transfer(pair.out, sizes[i], NULL) == kSuccess);
+  close_end(pair.out);
+  usleep(20000);  // lets the threads fall asleep, and the news arrive first
+  for (int i = 0; i < 3; i++) {
+    CHECK(transfer(pair.in, kSlot, &size) == kSuccess && size == sizes[i]);
+    CHECK(!memcmp(pair.in.buffer, noise, size));
+  }
+  CHECK(transfer(pair.in, kSlot, &size) == kRemoteError);
+  close_end(pair.in);
+}
+
+static void misuse_is_refused(void) {
+  Handle handle = {{0}};
+  void *comm = NULL, *region, *request;
+  CHECK(try_connect(&handle, &comm) != kSuccess && !comm && strstr(warning, "NCCL_NET_PLUGIN"));
+
+  Pair pair = connect_pair(kSlot);
+  CHECK(CALL(kRegMr, void*, void*, size_t, int, void**)(pair.in.comm, noise, 8, kCudaPointer,
+                                                        &region) == kInvalidArgument);
+  CHECK(post(pair.out, 0, (size_t)-1, &request) == kInvalidArgument && !request);
+  CHECK(transfer(pair.out, 100, NULL) == kSuccess && transfer(pair.in, 99, NULL) == kInvalidUsage);
+  CHECK(strstr(warning, "it sent 100 bytes for a buffer of 99"));
+  close_pair(pair);
+}
+
+// What ncclCommAbort does to a transfer under way.
+static void deregistered_memory_is_left_alone(void) {
+  Pair pair = connect_pair(kHuge);
+  void *sending, *receiving;
+  int done;
+  CHECK(post(pair.out, 0, kHuge, &sending) == kSuccess);
+  CHECK(post(pair.in, 0, kHuge, &receiving) == kSuccess);
+  CHECK(CALL(kDeregMr, void*, void*)(pair.in.comm, pair.in.region) == kSuccess);
+  CHECK(test(receiving, &done, NULL) == kInvalidUsage && !done);
+  CHECK(await(sending, NULL) == kRemoteError);
+  close_pair(pair);
+}
+
+// The other process of lost_peer_is_an_error. It connects both ways, and waits for its end.
+static void be_a_peer(void) {
+  Handle mine, theirs;
+  CHECK(prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && init(&context) == kSuccess);
+  void* listening = start_listening(&mine);
+  CHECK(write(1, &mine, sizeof mine) == sizeof mine);
+  CHECK(read(0, &theirs, sizeof theirs) == sizeof theirs);
+  connect_to(theirs);
+  accept_on(listening);
+  CHECK(write(1, "", 1) == 1);
+  pause();
+}
+
+// A killed peer's kernel closes its sockets. A stopped one only falls silent, as a lost host does.
+static void lost_peer_is_an_error(char** argv, int signal) {
+  int up[2], down[2];
+  pid_t peer;
+  posix_spawn_file_actions_t files;
+  CHECK(pipe(up) == 0 && pipe(down) == 0 && posix_spawn_file_actions_init(&files) == 0);
+  posix_spawn_file_actions_adddup2(&files, down[0], 0);
+  posix_spawn_file_actions_adddup2(&files, up[1], 1);
+  char* args[] = {argv[0], argv[1], signal == SIGSTOP ? "2s" : "2m", NULL};
+  CHECK(posix_spawn(&peer, "/proc/self/exe", &files, NULL, args, environ) == 0);
+  close(down[0]), close(up[1]);
+
+  Handle mine, theirs;
+  void* listening = start_listening(&mine);
+  CHECK(write(down[1], &mine, sizeof mine) == sizeof mine);
+  CHECK(read(up[0], &theirs, sizeof theirs) == sizeof theirs);
+  End out = make_end(connect_to(theirs), 1, kHuge), in = make_end(accept_on(listening), 0, kSlot);
+  CHECK(read(up[0], &theirs, 1) == 1);
+  close(down[1]), close(up[0]);
+
+  void *sending, *receiving;
+  CHECK(post(out, 0, kHuge, &sending) == kSuccess && post(in, 0, kSlot, &receiving) == kSuccess);
+  CHECK(kill(peer, signal) == 0);
+  CHECK(await(sending, NULL) == kRemoteError && strstr(warning, "cannot send to 127.0.0.1: "));
+  CHECK(signal != SIGSTOP || strstr(warning, "silent for 2s"));  // the listener's timeout
+  CHECK(post(out, 0, 8, &sending) == kRemoteError);
+  CHECK(kill(peer, SIGKILL) == 0 && waitpid(peer, NULL, 0) == peer);
+  CHECK(await(receiving, NULL) == kRemoteError && strstr(warning, "cannot receive from 127.0.0.1"));
+  close_pair((Pair){out, in});
+}
+
+static int gather_alone(void* unused, const void* mine, void* all, size_t bytes) {
+  (void)unused;
+  memcpy(all, mine, bytes);
+  return 0;
+}
+
+// A transport of the C interface lives in the same process, and so in the same Go runtime.
+static mp_transport open_transport(mp_bootstrap* bootstrap) {
+  mp_transport transport;
+  mp_config config = {.struct_size = sizeof config, .device_kind = "host"};
+  CHECK(dlsym(library, "mp_version") == (void*)mp_version);
+  CHECK(mp_bootstrap_from_all_gather(MP_BACKGROUND, 0, 1, gather_alone, NULL, bootstrap) == MP_OK);
+  CHECK(mp_transport_new(MP_BACKGROUND, *bootstrap, &config, &transport) == MP_OK);
+  CHECK(mp_transport_exchange(MP_BACKGROUND, transport) == MP_OK);
+  return transport;
+}
+
+static int descriptors(void) {
+  int count = 0;
+  DIR* folder = opendir("/proc/self/fd");
+  while (readdir(folder)) count++;
+  closedir(folder);
+  return count;
+}
+
+// NCCL unloads the plugin with its last communicator, and loads it again for the next.
+static void it_ends_and_starts_again(void) {
+  finalize(context);
+  const int before = descriptors();
+  CHECK(dlclose(library) == 0);
+  load();
+  void* second = NULL;
+  CHECK(init(&context) == kSuccess && init(&second) == kSuccess);
+  finalize(second);
+  Pair pair = connect_pair(kSlot);
+  finalize(context);
+  CHECK(transfer(pair.out, 8, NULL) == kSuccess && transfer(pair.in, 8, NULL) == kSuccess);
+  close_pair(pair);
+  CHECK(descriptors() == before);
+}
+
+int main(int argc, char** argv) {
+  CHECK(argc >= 2 && (version = atoi(argv[1])));
+  alarm(120);
+  load();
+  if (argc == 3) {
+    setenv("MULTIPEER_TIMEOUT", argv[2], 1);
+    be_a_peer();
+  }
+  bad_settings_are_refused();
+  CHECK(init(&context) == kSuccess && strstr(info, "NET/multipeer: using [0]lo:127.0.0.1"));
+  properties_are_in_place();
+
+  mp_bootstrap bootstrap;
+  mp_transport transport = open_transport(&bootstrap);
+  messages_arrive_whole_and_in_order();
+  CHECK(mp_transport_barrier(MP_BACKGROUND, transport) == MP_OK);
+  CHECK(mp_transport_close(transport) == MP_OK && mp_bootstrap_close(bootstrap) == MP_OK);
+
+  a_full_connection_does_not_block();
+  what_a_closed_sender_sent_still_arrives();
+  misuse_is_refused();
+  deregistered_memory_is_left_alone();
+  lost_peer_is_an_error(argv, SIGKILL);
+  lost_peer_is_an_error(argv, SIGSTOP);
+  it_ends_and_starts_again();
+  printf("ncclNetPlugin_v%d passed\n", version);
+}

@@ -1,0 +1,111 @@
+// Package ncclnet is the Go half of the NCCL network plugin: it finds interfaces, makes connections, and
+// carries long messages over package flow. The C++ half, in capi, holds NCCL's tables.
+//
+// A [Comm] leads one way. NCCL's own thread announces every message on a socket that is the C++ half's
+// alone, and a short one travels with its announcement, so it meets neither Go nor another thread. Both
+// ends post the buffer of a long one to their [Mailbox], and one goroutine, the carrier, cuts it up for the flows.
+//
+// Only the Close methods wait, and only for this process's own threads.
+package ncclnet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/flow"
+	"github.com/multipeer/multipeer/socket"
+)
+
+// A Net is the plugin's state in one process. Its methods may be called from any thread.
+type Net struct {
+	settings
+	devices []Device
+	carrier *carrier
+
+	life    context.Context
+	end     context.CancelFunc
+	dialing sync.WaitGroup
+
+	mu        sync.Mutex
+	listeners map[int]*flow.Listener // by device
+	listens   map[uint64]*Listen     // by label
+	lastLabel uint64
+	dials     map[Handle]chan outcome
+}
+
+type settings struct {
+	socket.Options
+	timeout     time.Duration // of a dial, and of silence
+	waitTimeout time.Duration // of a wait for a peer's call; zero is none
+}
+
+// An outcome ends the making of a connection.
+type outcome struct {
+	comm *Comm
+	err  error
+}
+
+// Open reads the environment and starts the threads, which sleep until there is a long message.
+func Open() (*Net, error) {
+	s, err := readSettings()
+	if err != nil {
+		return nil, err
+	}
+	n := &Net{settings: s, listeners: map[int]*flow.Listener{}, listens: map[uint64]*Listen{}, dials: map[Handle]chan outcome{}}
+	if n.devices, err = findDevices(); err != nil {
+		return nil, err
+	}
+	if n.carrier, err = startCarrier(s.Options); err != nil {
+		return nil, err
+	}
+	n.life, n.end = context.WithCancel(context.Background())
+	return n, nil
+}
+
+func readSettings() (s settings, err error) {
+	if !env.TCPInline.IsSet() {
+		// NCCL cuts all but large transfers to this size or less, and there a hand-over costs more than it gains.
+		s.InlineBytes = flow.MaxInline
+	}
+	var errs [3]error
+	s.Options, errs[0] = s.WithEnv()
+	s.timeout, errs[1] = env.Timeout.Duration(env.DefaultTimeout)
+	s.waitTimeout, errs[2] = env.WaitTimeout.DurationOrOff(env.DefaultWaitTimeout)
+	// One of the connections that a dial can make is for the announcements.
+	s.Flows, s.Threads = min(s.Flows, flow.MaxFlows-1), max(s.Threads, 0)
+	return s, errors.Join(errs[:]...)
+}
+
+// Devices returns how many interfaces are in use.
+func (n *Net) Devices() int { return len(n.devices) }
+
+// Device returns one of them.
+func (n *Net) Device(index int) (Device, error) {
+	if index < 0 || index >= len(n.devices) {
+		return Device{}, fmt.Errorf("there is no device %d of %d", index, len(n.devices))
+	}
+	return n.devices[index], nil
+}
+
+// String describes the interfaces and settings, for NCCL's log.
+func (n *Net) String() string {
+	text := "using"
+	for i, d := range n.devices {
+		text += fmt.Sprintf(" [%d]%s:%v", i, d.Name, d.Addr)
+	}
+	return fmt.Sprintf("%s; %d flows a connection, %d threads", text, n.Flows, n.Threads)
+}
+
+// Close ends all that the Net has made. It is the last call to any of that.
+func (n *Net) Close() {
+	n.end()
+	n.dialing.Wait()
+	for _, l := range n.listeners {
+		l.Close()
+	}
+	n.carrier.stop()
+}
