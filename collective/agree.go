@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	defaultBlocks = 32
+	defaultBlocks = 64
 	maxBlocks     = 1024
 )
 

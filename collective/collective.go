@@ -20,7 +20,7 @@ import (
 // Options adjust a communicator. The zero Options work, and a team's members must give the same.
 type Options struct {
 	// Blocks is the most blocks that a stream call takes from the rank's other kernels, up to 1,024. By
-	// default it is 32, or on the host device the rank's share of the CPUs. It is lowered until the
+	// default it is 64, or on the host device the rank's share of the CPUs. It is lowered until the
 	// blocks of all ranks that share a GPU fit it together: see [Communicator.Lanes].
 	Blocks int
 }

@@ -71,7 +71,7 @@ func TestAnyTeamsWorkspaceAndGridKeepTheRules(t *testing.T) {
 
 func TestGrids(t *testing.T) {
 	w := newWorkspace(8, 1, defaultBlocks)
-	for bytes, want := range map[int]int{0: 1, 16 << 10: 1, 16<<10 + 1: 2, 64 << 10: 4, 64<<10 + 1: 2, 512 << 10: 16, 1 << 30: 32} {
+	for bytes, want := range map[int]int{0: 1, 16 << 10: 1, 16<<10 + 1: 2, 64 << 10: 4, 64<<10 + 1: 2, 512 << 10: 16, 1 << 30: 64} {
 		assert.Equal(t, want, w.blocks(bytes), bytes)
 	}
 }
