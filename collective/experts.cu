@@ -16,23 +16,23 @@ MULTIPEER_FN bool proceeds(const Communicator& comm, const Layer& layer) {
   return this_block().all(layer.summary->status == Code::ok && comm.team().healthy());
 }
 
-MULTIPEER_EXPERTS_KERNEL(mp_experts_route, const __grid_constant__ Batch batch) {
+MULTIPEER_EXPERTS_KERNEL(mp_layer_route, const __grid_constant__ Batch batch) {
   Router(comm, layer, batch).run();
 }
 
-MULTIPEER_EXPERTS_KERNEL(mp_experts_dispatch, const __grid_constant__ Batch batch) {
+MULTIPEER_EXPERTS_KERNEL(mp_layer_dispatch, const __grid_constant__ Batch batch) {
   if (proceeds(comm, layer)) Dispatcher(comm, layer, batch).run();
 }
 
-MULTIPEER_EXPERTS_KERNEL(mp_experts_index) {
+MULTIPEER_EXPERTS_KERNEL(mp_layer_index) {
   if (proceeds(comm, layer)) index_rows(this_block(), layer, comm.team().rank());
 }
 
-MULTIPEER_EXPERTS_KERNEL(mp_experts_give_back) {
+MULTIPEER_EXPERTS_KERNEL(mp_layer_give_back) {
   if (proceeds(comm, layer)) give_back(this_block(), comm, layer);
 }
 
-MULTIPEER_EXPERTS_KERNEL(mp_experts_gather, Octet* dst) {
+MULTIPEER_EXPERTS_KERNEL(mp_layer_gather, Octet* dst) {
   if (proceeds(comm, layer)) gather(this_block(), comm, layer, dst);
 }
 

@@ -127,7 +127,7 @@ func (e *Experts) load(dev *device.Device) (err error) {
 		return fmt.Errorf("cannot load its kernels: %w", err)
 	}
 	for i := 0; i < len(e.kernels) && err == nil; i++ {
-		e.kernels[i], err = e.module.Kernel("mp_experts_" + expertKernels[i])
+		e.kernels[i], err = e.module.Kernel("mp_layer_" + expertKernels[i])
 	}
 	return err
 }

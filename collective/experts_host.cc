@@ -5,8 +5,8 @@
 
 using namespace multipeer::collective::experts;
 
-MULTIPEER_HOST_MODULE(multipeer_experts_kernels, MULTIPEER_HOST_KERNEL(mp_experts_route),
-                      MULTIPEER_HOST_KERNEL(mp_experts_dispatch),
-                      MULTIPEER_HOST_KERNEL(mp_experts_index),
-                      MULTIPEER_HOST_KERNEL(mp_experts_give_back),
-                      MULTIPEER_HOST_KERNEL(mp_experts_gather))
+MULTIPEER_HOST_MODULE(multipeer_experts_kernels, MULTIPEER_HOST_KERNEL(mp_layer_route),
+                      MULTIPEER_HOST_KERNEL(mp_layer_dispatch),
+                      MULTIPEER_HOST_KERNEL(mp_layer_index),
+                      MULTIPEER_HOST_KERNEL(mp_layer_give_back),
+                      MULTIPEER_HOST_KERNEL(mp_layer_gather))
