@@ -20,10 +20,13 @@ version=$(sed -n 's/^#define MP_VERSION_[A-Z]* //p' include/multipeer.h | paste 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
+# The library exports what its headers declare, and nothing of Go's runtime or its own kernels.
+functions=$(grep -ohE '\bmp_[a-z_]+\(' include/*.h | sort -u | tr '(\n' '; ')
+echo "{ global: $functions mp_python_capsule; ncclNet*; local: *; };" >"$scratch/exports"
+
 # go-nvml needs lazy binding, which neither ctypes nor NCCL gives: hence purego_nvml.
-cp exports.map "$scratch"
-CGO_ENABLED=1 go build -buildmode=c-shared -tags purego_nvml -o "$scratch/$soname" \
-  -ldflags "-w -extldflags '-Wl,-soname,$soname -Wl,--version-script,$scratch/exports.map'" .
+CGO_ENABLED=1 go build -buildmode=c-shared -tags purego_nvml -trimpath -buildvcs=false -o "$scratch/$soname" \
+  -ldflags "-s -w -extldflags '-Wl,-soname,$soname -Wl,--version-script,$scratch/exports'" .
 
 install -D -m 755 -t "$prefix/lib" "$scratch/$soname"
 ln -sf "$soname" "$prefix/lib/libmultipeer.so"
