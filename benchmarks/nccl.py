@@ -8,6 +8,7 @@ import importlib.util
 import multiprocessing
 import os
 import statistics
+import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -18,6 +19,7 @@ from queue import Queue
 
 ROUND_TRIPS = 200
 SAMPLES = 9
+PATIENCE = 10  # seconds, for what takes about one
 NON_BLOCKING, CAPTURE_RELAXED, NCCL_BYTE = 1, 2, 0
 
 
@@ -28,6 +30,10 @@ class Figures:
     graph_us: float
     stream_us: float
     gbps: float
+
+    def __str__(self) -> str:
+        times = f"{self.graph_us:.1f} us in a graph, {self.stream_us:.1f} us call by call"
+        return f"{times}, {self.gbps:.2f} GB/s"
 
 
 class UniqueId(ctypes.Structure):
@@ -43,7 +49,7 @@ def nccl_library() -> str:
 
 class Rank:
     def __init__(self, rank: int, mailbox: Queue[bytes], size: int) -> None:
-        self.rank, self.size = rank, size
+        self.rank, self.size, self.aborted = rank, size, False
         self.libraries = {"cu": ctypes.CDLL("libcuda.so.1"), "nc": ctypes.CDLL(nccl_library())}
         context, self.stream, self.buffer, self.comm = (c_void_p() for _ in range(4))
         self.call("cuInit", 0)
@@ -61,8 +67,15 @@ class Rank:
         self.call("ncclCommInitRank", byref(self.comm), 2, unique, rank)
 
     def call(self, name: str, *args: object) -> None:
+        if self.aborted:
+            raise TimeoutError(f"rank {self.rank} was not done in {PATIENCE} s")
         if status := getattr(self.libraries[name[:2]], name)(*args):
             raise RuntimeError(f"{name} failed with status {status}")
+
+    def abort(self) -> None:
+        """Ends NCCL's kernels, which have no deadline and must not be killed under MPS."""
+        self.aborted = True
+        self.libraries["nc"].ncclCommAbort(self.comm)
 
     def move(self, source: int, size: int) -> None:
         name = "ncclSend" if self.rank == source else "ncclRecv"
@@ -111,7 +124,13 @@ def become_host(rank: int, settings: Mapping[str, str]) -> None:
 
 def run_rank(rank: int, mailbox: Queue[bytes], size: int, settings: Mapping[str, str]) -> Figures:
     become_host(rank, settings)
-    return Rank(rank, mailbox, size).measure()
+    me = Rank(rank, mailbox, size)
+    watchdog = threading.Timer(PATIENCE, me.abort)
+    watchdog.daemon = True
+    watchdog.start()
+    figures = me.measure()
+    watchdog.cancel()
+    return figures
 
 
 def measure(size: int, settings: Mapping[str, str]) -> Figures:

@@ -23,6 +23,8 @@ from network import LARGE, measure_nccl
 COUNTS = (1, 2, 1001, 16385, 100_003, 1 << 20, (16 << 20) + 7)
 # What NCCL logs when it has chosen the plugin, and for each connection that it makes with it.
 PROOFS = ("Using network multipeer", "via NET/multipeer/")
+# The plugin's settings, and how NCCL has laid out its channels.
+DETAILS = ("NET/multipeer: using", "p2p channels per peer")
 
 
 @contextlib.contextmanager
@@ -44,15 +46,16 @@ def through_plugin() -> Iterator[dict[str, str]]:
             for path in Path(folder).iterdir():
                 print(*path.read_text().splitlines()[-40:], sep="\n", file=sys.stderr)
             raise
-    for text in ("NET/multipeer: ", *PROOFS):
-        print(next(line for line in logs[0].splitlines() if text in line), file=sys.stderr)
+    for text in (*PROOFS, *DETAILS):
+        lines = [line.split("NCCL INFO ")[-1] for line in logs[0].splitlines() if text in line]
+        print("NCCL's log:", *lines[:1], file=sys.stderr)
 
 
 def verify_rank(rank: int, store: str, settings: Mapping[str, str]) -> None:
     nccl.become_host(rank, settings)
     torch, dist = (importlib.import_module(name) for name in ("torch", "torch.distributed"))
     torch.cuda.set_device(0)
-    patience = datetime.timedelta(seconds=30)
+    patience = datetime.timedelta(seconds=nccl.PATIENCE)
     dist.init_process_group("nccl", f"file://{store}", patience, world_size=2, rank=rank)
     wrong = []
     for count in COUNTS:

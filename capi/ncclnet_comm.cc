@@ -139,19 +139,31 @@ bool Comm::learn(Request& request) {
   return true;
 }
 
-// Tells whether that many bytes are staged, after one read of the socket if they were not.
+// Tells whether that many bytes are staged, after one look at the socket if they were not.
+//
+// The read that empties a one-way socket also sends the acknowledgement, which takes as long as
+// sending the message did. So this only peeks, and takes the bytes out when they have been used.
 bool Comm::stage(size_t bytes) {
   if (to_ - from_ >= bytes) return true;
+  while (peeked_ > 0) {
+    const size_t n = read(&staging_[to_ - peeked_], peeked_, MSG_TRUNC);
+    if (n == 0) return false;
+    peeked_ -= n;
+  }
   if (from_ > 0) {
     std::memmove(&staging_[0], &staging_[0] + from_, to_ - from_);
     to_ -= std::exchange(from_, 0);
   }
-  const ssize_t n = recv(mailbox_->socket, &staging_[to_], kStagingBytes - to_, MSG_DONTWAIT);
-  if (n <= 0) {
-    fail_socket(n == 0 ? EPIPE : errno);
-    return false;
-  }
-  return (to_ += n) >= bytes;
+  peeked_ = read(&staging_[to_], kStagingBytes - to_, MSG_PEEK);
+  return (to_ += peeked_) >= bytes;
+}
+
+// Returns how many bytes the socket gave: none if it is empty or has failed.
+size_t Comm::read(char* to, size_t most, int flags) {
+  const ssize_t n = recv(mailbox_->socket, to, most, flags | MSG_DONTWAIT);
+  if (n > 0) return n;
+  fail_socket(n == 0 ? EPIPE : errno);
+  return 0;
 }
 
 // There is room: each transfer that is not done belongs to an open request. The store and the

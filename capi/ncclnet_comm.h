@@ -81,6 +81,7 @@ class Comm {
   bool announce(Request& request);
   bool learn(Request& request);
   bool stage(size_t bytes);
+  size_t read(char* to, size_t most, int flags);
   void hand_over(Request& request);
   void fail(nccl::Result result, const std::string& cause);
   void fail_socket(int error);
@@ -99,6 +100,7 @@ class Comm {
 
   std::unique_ptr<char[]> staging_;  // a receiver's: what has been read from the socket
   size_t from_ = 0, to_ = 0;         // of the bytes in it that are still to be used
+  size_t peeked_ = 0;                // of its last bytes: how many the socket still holds
 
   nccl::Result result_ = nccl::Result::success;
   std::string complaint_;  // until it is logged

@@ -56,8 +56,8 @@ static void *library, **table, *context;
 // The plugin logs on the thread that calls it.
 static _Thread_local char warning[512], info[512];
 
-static void logger(int level, unsigned long flags, const char* file, int line, const char* format,
-                   ...) {
+static inline void logger(int level, unsigned long flags, const char* file, int line,
+                          const char* format, ...) {
   CHECK((level == 2 || level == 3) && (flags & 16) && file && line > 0);
   va_list args;
   va_start(args, format);
@@ -65,7 +65,7 @@ static void logger(int level, unsigned long flags, const char* file, int line, c
   va_end(args);
 }
 
-static void load(void) {
+static inline void load(void) {
   char symbol[32];
   snprintf(symbol, sizeof symbol, "ncclNetPlugin_v%d", version);
   library = dlopen("libnccl-net-multipeer.so", RTLD_NOW | RTLD_LOCAL);
@@ -73,17 +73,17 @@ static void load(void) {
   CHECK(library && (table = dlsym(library, symbol)));
 }
 
-static int init(void** made) {
+static inline int init(void** made) {
   int traffic_class = -1;
   if (version == 8) return CALL(kInit, void*)(logger);
   return CALL(kInit, void**, uint64_t, void*, void*, void*)(made, 7, &traffic_class, logger, NULL);
 }
 
-static void finalize(void* made) {
+static inline void finalize(void* made) {
   if (version > 8) CHECK(CALL(kFinalize, void*)(made) == kSuccess);
 }
 
-static void* start_listening(Handle* handle) {
+static inline void* start_listening(Handle* handle) {
   void* listening = NULL;
   int result = version == 8
                    ? CALL(kListen, int, void*, void**)(0, handle, &listening)
@@ -92,7 +92,7 @@ static void* start_listening(Handle* handle) {
   return listening;
 }
 
-static int try_connect(Handle* handle, void** comm) {
+static inline int try_connect(Handle* handle, void** comm) {
   void* offload = NULL;
   if (version == 8) return CALL(kConnect, int, void*, void**, void**)(0, handle, comm, &offload);
   int attributes[11] = {0};
@@ -100,18 +100,18 @@ static int try_connect(Handle* handle, void** comm) {
   return CALL(kConnect, void*, int, void*, void**, void**)(context, 0, handle, comm, &offload);
 }
 
-static int try_accept(void* listening, void** comm) {
+static inline int try_accept(void* listening, void** comm) {
   void* offload = NULL;
   return CALL(kAccept, void*, void**, void**)(listening, comm, &offload);
 }
 
-static void* connect_to(Handle handle) {
+static inline void* connect_to(Handle handle) {
   void* comm = NULL;
   for (; !comm; sched_yield()) CHECK(try_connect(&handle, &comm) == kSuccess);
   return comm;
 }
 
-static void* accept_on(void* listening) {
+static inline void* accept_on(void* listening) {
   void* comm = NULL;
   for (; !comm; sched_yield()) CHECK(try_accept(listening, &comm) == kSuccess);
   CHECK(CALL(kCloseListen, void*)(listening) == kSuccess);
@@ -125,7 +125,7 @@ typedef struct {
   char* buffer;
 } End;
 
-static End make_end(void* comm, int sends, size_t bytes) {
+static inline End make_end(void* comm, int sends, size_t bytes) {
   End end = {sends, comm, NULL, malloc(bytes)};
   CHECK(end.buffer);
   CHECK(CALL(kRegMr, void*, void*, size_t, int, void**)(comm, end.buffer, bytes, kHostPointer,
@@ -134,13 +134,13 @@ static End make_end(void* comm, int sends, size_t bytes) {
 }
 
 // NCCL frees a buffer before it closes the connection.
-static void close_end(End end) {
+static inline void close_end(End end) {
   CHECK(CALL(kDeregMr, void*, void*)(end.comm, end.region) == kSuccess);
   free(end.buffer);
   CHECK(CALL(end.sends ? kCloseSend : kCloseRecv, void*)(end.comm) == kSuccess);
 }
 
-static int post(End end, size_t offset, size_t size, void** request) {
+static inline int post(End end, size_t offset, size_t size, void** request) {
   void *data = end.buffer + offset, *profile = NULL;
   int small = (int)size, tag = 3;
   *request = (void*)(uintptr_t)!end.sends;  // "the completion is optional", as with LL
@@ -160,18 +160,18 @@ static int post(End end, size_t offset, size_t size, void** request) {
       end.comm, 1, &data, &size, &tag, &end.region, &profile, request);
 }
 
-static int test(void* request, int* done, int* size) {
+static inline int test(void* request, int* done, int* size) {
   return CALL(kTest, void*, int*, int*)(request, done, size);
 }
 
 // Tests a request until it is done or fails.
-static int await(void* request, int* size) {
+static inline int await(void* request, int* size) {
   int result, done = 0;
   while ((result = test(request, &done, size)) == kSuccess && !done) sched_yield();
   return result;
 }
 
-static int transfer(End end, size_t size, int* moved) {
+static inline int transfer(End end, size_t size, int* moved) {
   void* request;
   int result = post(end, 0, size, &request);
   return result == kSuccess ? await(request, moved) : result;

@@ -20,6 +20,10 @@ import (
 	"github.com/multipeer/multipeer/socket"
 )
 
+// defaultFlows does not grow with the cores, as that of package socket does: NCCL makes a connection for each
+// channel, peer and direction, and keeps a core for its own proxy.
+const defaultFlows = 4
+
 // A Net is the plugin's state in one process. Its methods may be called from any thread.
 type Net struct {
 	settings
@@ -70,6 +74,9 @@ func readSettings() (s settings, err error) {
 	if !env.TCPInline.IsSet() {
 		// NCCL cuts all but large transfers to this size or less, and there a hand-over costs more than it gains.
 		s.InlineBytes = flow.MaxInline
+	}
+	if !env.TCPFlows.IsSet() {
+		s.Flows = defaultFlows
 	}
 	var errs [3]error
 	s.Options, errs[0] = s.WithEnv()
