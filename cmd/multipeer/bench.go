@@ -1,11 +1,11 @@
 package main
 
 import (
-	"cmp"
-	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -24,21 +24,23 @@ func (a *app) benchCommand() *cobra.Command {
 		plotFile string
 	)
 	cmd := &cobra.Command{
-		Use:   "bench " + strings.Join(bench.Names(), "|"),
+		Use:   "bench " + strings.Join(bench.Names(), "|") + " ...",
 		Short: "Measure latency and bandwidth",
-		Long: "Bench times one kind of call between the first rank and the last, for sizes that double, and\n" +
-			"verifies the data of each size outside the timed part. All ranks take part in barrier and startup.\n" +
+		Long: "Bench times one kind of call, for sizes that double, and verifies the data of each size outside\n" +
+			"the timed part. From put to atomic it measures between the first rank and the last. In the rest\n" +
+			"all ranks take part, and several of those can be named at once.\n" +
 			"Under a launcher this process is one rank; otherwise it starts the ranks on this machine.",
-		Example:   "  multipeer bench pingpong --max-size 16K\n  multipeer bench put --max-size 256M --blocks 16 --plot put.svg",
+		Example: "  multipeer bench pingpong --max-size 16K\n  multipeer bench put --max-size 256M --blocks 16 --plot put.svg\n" +
+			"  multipeer bench barrier allreduce alltoall -n 8\n  multipeer bench moe --tokens 128",
 		ValidArgs: bench.Names(),
 		Args: func(_ *cobra.Command, args []string) error {
-			if len(args) != 1 {
+			if len(args) == 0 {
 				return fmt.Errorf("name one benchmark: %s", strings.Join(bench.Names(), ", "))
 			}
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
-			options.Name, options.For, options.Strict = args[0], flags.duration, flags.strict
+			options.For, options.Strict = flags.duration, flags.strict
 			// A size that was given moves the default of the other out of its way.
 			if !cmd.Flags().Changed("max-size") {
 				options.MaxSize = max(options.MaxSize, options.MinSize)
@@ -49,22 +51,17 @@ func (a *app) benchCommand() *cobra.Command {
 			if _, err := os.Stat(filepath.Dir(plotFile)); err != nil && !bootstrap.Launched() {
 				return badInput(fmt.Errorf("--plot: %w", err))
 			}
-			return job[bench.Report]{
-				app: a, flags: &flags, print: printBench, open: options.Open,
-				prepare: func(rank, ranks int, config *transport.Config) error {
-					options.Configure(config, rank, ranks)
-					return options.Validate(ranks)
-				},
-				work: func(ctx context.Context, t *transport.MultiPeerTransport, progress func(string, float64)) (*bench.Report, error) {
-					options.Progress = progress
-					return bench.Run(ctx, t, options)
-				},
-				verdict: func(r *bench.Report) string { return r.Error },
-				save: func(r *bench.Report) error {
-					if plotFile == "" {
-						return nil
+			suite := bench.NewSuite(args, options)
+			return job[bench.Reports]{
+				app: a, flags: &flags, print: printBench, open: suite.Open, work: suite.Run,
+				prepare: func(rank, ranks int, config *transport.Config) error { return suite.Configure(config, rank, ranks) },
+				verdict: func(r *bench.Reports) string { return r.Error },
+				save:    func(r *bench.Reports) error { return savePlots(plotFile, r.Reports) },
+				document: func(r *bench.Reports) any {
+					if len(r.Reports) == 1 {
+						return r.Reports[0]
 					}
-					return os.WriteFile(plotFile, r.Figure().SVG(), 0o666)
+					return r
 				},
 			}.run(cmd)
 		},
@@ -73,12 +70,13 @@ func (a *app) benchCommand() *cobra.Command {
 	f := cmd.Flags()
 	f.Var(&options.MinSize, "min-size", "the smallest `SIZE`, as 8, 4K or 1MiB")
 	f.Var(&options.MaxSize, "max-size", "the largest `SIZE`")
-	f.IntVar(&options.Blocks, "blocks", 0, "share a message among at most `N` blocks; 0 is the whole GPU (default 1 in pingpong, else 0)")
+	f.IntVar(&options.Blocks, "blocks", 0, "share a message among at most `N` blocks; 0 is the whole GPU, or the collectives' own choice (default 1 in pingpong, else 0)")
 	f.IntVar(&options.Threads, "threads", 0, "give each block `N` threads (default: by size)")
+	f.IntVar(&options.Tokens, "tokens", 0, "give each rank `N` tokens in moe (default 128 and 4096; on the host 4 and 16)")
 	f.BoolVar(&options.NoScratch, "no-scratch", false, "lend no shared memory, which keeps copies off the bulk copy engine")
 	f.StringVar(&options.Call, "call", "", "what pingpong plays with: `sendrecv` (the default) or putsignal")
 	f.DurationVar(&options.Cold, "cold", 0, "also time pingpong after this `TIME` of silence, as 200ms, in which proxies fall asleep")
-	f.StringVar(&plotFile, "plot", "", "draw the results in `FILE`, as SVG")
+	f.StringVar(&plotFile, "plot", "", "draw the results in `FILE`, as SVG; several benchmarks each add their name to it")
 	cmd.PreRun = func(_ *cobra.Command, args []string) {
 		if args[0] == "pingpong" && !f.Changed("blocks") {
 			options.Blocks = 1
@@ -86,34 +84,97 @@ func (a *app) benchCommand() *cobra.Command {
 		if args[0] == "atomic" && !f.Changed("max-size") {
 			options.MaxSize = 4 * bytesize.KiB // a proxy takes its words one by one
 		}
+		if slices.Contains(args, "moe") && !f.Changed("ranks") {
+			flags.ranks = 8
+		}
 	}
 	return cmd
 }
 
-func printBench(p *ui.Printer, r *bench.Report) {
-	p.Linef(ui.Bold, "%s: %s", r.Title(), r.Setting())
-	if s := r.Rows[0].Startup; s != nil {
-		p.Linef(ui.Plain, "New %.1f ms, Exchange %.1f ms, NewWindow %.1f ms: %.1f ms in all", s.New/1e3, s.Exchange/1e3, s.NewWindow/1e3, r.Rows[0].Microseconds/1e3)
-		return
+func savePlots(file string, reports []*bench.Report) (err error) {
+	if file == "" {
+		return nil
 	}
-	header := []string{"size", "blocks", "threads", "wrong", "median us", "GB/s"}
-	if r.HasMemcpy() {
-		header = append(header, "memcpy GB/s")
-	}
-	if r.HasCold() {
-		header = append(header, "cold us")
-	}
-	table := ui.NewTable(header...).AlignRight(0, 1, 2, 3, 4, 5, 6)
-	for _, row := range r.Rows {
-		wrong := ui.Plain.Text("0")
-		if row.Wrong > 0 {
-			wrong = ui.Bad.Text(fmt.Sprint(row.Wrong))
+	for _, r := range reports {
+		name := file
+		if ext := filepath.Ext(file); len(reports) > 1 {
+			name = strings.TrimSuffix(file, ext) + "-" + r.Name + ext
 		}
-		cells := []any{bytesize.Size(row.Bytes), row.Blocks, row.Threads, wrong}
-		for _, number := range []float64{row.Microseconds, row.GBps, cmp.Or(row.MemcpyGBps, row.ColdMicroseconds)} {
-			cells = append(cells, fmt.Sprintf("%.3f", number))
-		}
-		table.Row(cells[:len(header)]...)
+		err = errors.Join(err, os.WriteFile(name, r.Figure().SVG(), 0o666))
 	}
-	p.Table(table)
+	return err
+}
+
+func printBench(p *ui.Printer, all *bench.Reports) {
+	for i, r := range all.Reports {
+		if i > 0 {
+			p.Linef(ui.Plain, "")
+		}
+		p.Linef(ui.Bold, "%s: %s", r.Title(), r.Setting())
+		if s := r.Rows[0].Startup; s != nil {
+			p.Linef(ui.Plain, "New %.1f ms, Exchange %.1f ms, NewWindow %.1f ms: %.1f ms in all", s.New/1e3, s.Exchange/1e3, s.NewWindow/1e3, r.Rows[0].Microseconds/1e3)
+			continue
+		}
+		p.Table(benchTable(r.Rows))
+		if r.MemoryGBps > 0 {
+			p.Linef(ui.Plain, "the limit is the %.0f GB/s that a large copy reads and writes", r.MemoryGBps)
+		}
+	}
+}
+
+// A benchColumn is left out if no row has a cell for it.
+type benchColumn struct {
+	header string
+	cell   func(bench.Row) any
+}
+
+const noCell = "-"
+
+var benchColumns = []benchColumn{
+	{"step", func(r bench.Row) any { return optional("%s", r.Step) }},
+	{"tokens", func(r bench.Row) any { return optional("%d", r.Tokens) }},
+	{"size", func(r bench.Row) any { return bytesize.Size(r.Bytes) }},
+	{"blocks", func(r bench.Row) any { return r.Blocks }},
+	{"threads", func(r bench.Row) any { return optional("%d", r.Threads) }},
+	{"wrong", func(r bench.Row) any {
+		if r.Wrong > 0 {
+			return ui.Bad.Text(fmt.Sprint(r.Wrong))
+		}
+		return 0
+	}},
+	{"median us", func(r bench.Row) any { return optional("%.3f", r.Microseconds) }},
+	{"GB/s", func(r bench.Row) any { return optional("%.3f", r.GBps) }},
+	{"memcpy GB/s", func(r bench.Row) any { return optional("%.3f", r.MemcpyGBps) }},
+	{"cold us", func(r bench.Row) any { return optional("%.3f", r.ColdMicroseconds) }},
+	{"in a kernel us", func(r bench.Row) any { return optional("%.3f", r.KernelMicroseconds) }},
+	{"of the limit", func(r bench.Row) any { return optional("%.0f%%", 100*r.OfLimit) }},
+}
+
+func optional[T comparable](format string, value T) string {
+	if value == *new(T) {
+		return noCell
+	}
+	return fmt.Sprintf(format, value)
+}
+
+func benchTable(rows []bench.Row) *ui.Table {
+	var (
+		header []string
+		right  []int
+		cells  = make([][]any, len(rows))
+	)
+	for _, column := range benchColumns {
+		if !slices.ContainsFunc(rows, func(r bench.Row) bool { return column.cell(r) != noCell }) {
+			continue
+		}
+		header, right = append(header, column.header), append(right, len(right))
+		for i, row := range rows {
+			cells[i] = append(cells[i], column.cell(row))
+		}
+	}
+	table := ui.NewTable(header...).AlignRight(right...)
+	for _, row := range cells {
+		table.Row(row...)
+	}
+	return table
 }

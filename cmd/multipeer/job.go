@@ -68,6 +68,8 @@ type job[R any] struct {
 	// verdict returns the report's complaint, or "".
 	verdict func(*R) string
 	print   func(*ui.Printer, *R)
+	// document, if not nil, returns what --json prints in place of the report.
+	document func(*R) any
 	// save, if not nil, writes the report's files.
 	save func(*R) error
 
@@ -105,7 +107,11 @@ func (j job[R]) present(report *R, err error) error {
 		}
 		return err
 	}
-	err = errors.Join(err, j.result(report, func(p *ui.Printer) { j.print(p, report) }))
+	var document any = report
+	if j.document != nil {
+		document = j.document(report)
+	}
+	err = errors.Join(err, j.result(document, func(p *ui.Printer) { j.print(p, report) }))
 	if j.save != nil {
 		err = errors.Join(err, j.save(report))
 	}

@@ -4,21 +4,13 @@ package bench
 import (
 	"context"
 	"fmt"
-	"slices"
 	"time"
 
+	"github.com/multipeer/multipeer/collective"
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/bytesize"
 	"github.com/multipeer/multipeer/internal/kernels"
 	"github.com/multipeer/multipeer/transport"
-)
-
-// A sample is one kernel that repeats the call until sampleTime has passed, which makes the clock's
-// steps and the kernel's start negligible.
-const (
-	sampleTime = 2 * time.Millisecond
-	minSamples = 9
-	maxCount   = 1 << 20 // of calls in a sample
 )
 
 // session is one rank's part in a benchmark. Ranks with nothing to run wait on the CPU, and so
@@ -31,6 +23,10 @@ type session struct {
 	last      int  // rank
 	mapped    bool // whether rank 0 maps the last
 	maxBlocks int
+
+	comm       *collective.Communicator
+	fills      int     // of a collective's input
+	memoryGBps float64 // once a row has needed it
 }
 
 // Run measures an exchanged transport that Options.Configure has shaped. It is collective. Wrong
@@ -41,12 +37,11 @@ func Run(ctx context.Context, t *transport.MultiPeerTransport, o Options) (*Repo
 	}
 	s := &session{Options: o, t: t, last: t.Size() - 1}
 	s.benchmark, _ = o.benchmark()
-	sizes, measureRow := o.sizes(), (*session).row
-	if s.everyone {
+	sizes := o.sizes()
+	if s.sizeless {
 		sizes = []bytesize.Size{0}
-	}
-	if s.measureRow != nil {
-		measureRow = s.measureRow
+	} else if s.experts {
+		sizes = s.moeSizes()
 	}
 	if err := s.prepare(ctx, max(sizes[len(sizes)-1], wordBytes)); err != nil {
 		return nil, err
@@ -59,18 +54,44 @@ func Run(ctx context.Context, t *transport.MultiPeerTransport, o Options) (*Repo
 	if s.name == "atomic" {
 		report.Executor = t.AtomicExecutor(s.last).Kind
 	}
-	for i, size := range sizes {
-		if o.Progress != nil {
-			o.Progress(fmt.Sprint(s.name, " ", size), float64(i)/float64(len(sizes)))
+	sweep := func() error {
+		for i, size := range sizes {
+			if o.Progress != nil {
+				o.Progress(fmt.Sprint(s.name, " ", size), float64(i)/float64(len(sizes)))
+			}
+			rows, err := s.measureSize(ctx, int(size), o.For/time.Duration(len(sizes)))
+			if err != nil {
+				return fmt.Errorf("%s of %v: %w", s.name, size, err)
+			}
+			report.Rows = append(report.Rows, rows...)
 		}
-		row, err := measureRow(s, ctx, int(size), o.For/time.Duration(len(sizes)))
-		if err != nil {
-			return nil, fmt.Errorf("%s of %v: %w", s.name, size, err)
-		}
-		report.Rows = append(report.Rows, row)
+		return nil
 	}
+	var err error
+	if s.pattern != nil || s.experts {
+		err = s.communicate(ctx, sweep)
+	} else {
+		err = sweep()
+	}
+	if err != nil {
+		return nil, err
+	}
+	report.MemoryGBps = s.memoryGBps
 	report.judge()
 	return report, nil
+}
+
+// measureSize measures one size, for at least the given time.
+func (s *session) measureSize(ctx context.Context, bytes int, least time.Duration) ([]Row, error) {
+	if s.experts {
+		return s.moeRows(ctx, bytes, least)
+	}
+	measureRow := s.measureRow
+	if measureRow == nil {
+		measureRow = (*session).row
+	}
+	row, err := measureRow(s, ctx, bytes, least)
+	return []Row{row}, err
 }
 
 func (s *session) prepare(ctx context.Context, largest bytesize.Size) (err error) {
@@ -79,16 +100,15 @@ func (s *session) prepare(ctx context.Context, largest bytesize.Size) (err error
 			return fmt.Errorf("rank %d was demoted from its planned transport: %s", d.B, s.t.Reason(d.B))
 		}
 	}
-	if s.first != nil {
-		return nil // startup runs no kernel
+	if s.name == "startup" {
+		return nil // it runs no kernel
 	}
-	// The host hands out memory that it does not have, and kills whoever then touches it.
-	info, windows := s.t.Device().Info(), uint64(2)
-	if info.Kind == device.Host && s.roundTrip() {
-		windows = 4
+	if s.pattern != nil {
+		in, out := s.pattern.pieces(s.t.Size())
+		largest *= bytesize.Size(max(in, out))
 	}
-	if windows*uint64(largest) > info.Memory {
-		return fmt.Errorf("%d windows of %v do not fit the %d MiB of %s; lower the largest size", windows, largest, info.Memory>>20, info.Name)
+	if err := s.checkRoom(largest); err != nil {
+		return err
 	}
 	// Only its ends know whether the pair was demoted.
 	mapped, err := kernels.Share(ctx, s.t, s.t.Queued(s.last) == nil)
@@ -102,19 +122,29 @@ func (s *session) prepare(ctx context.Context, largest bytesize.Size) (err error
 	return s.agreeOnBlocks(ctx)
 }
 
-// row measures one size, for at least the given time.
+// checkRoom refuses windows that cannot fit. The host hands out memory that it does not have, and kills whoever
+// then touches it.
+func (s *session) checkRoom(window bytesize.Size) error {
+	info, windows, remedy := s.t.Device().Info(), 2, "lower the largest size"
+	if s.experts { // Received and Outputs have up to a row for each choice.
+		windows, remedy = 2+2*moeTopK, "use fewer tokens"
+	}
+	if s.everyone {
+		windows *= s.sharers(s.t.Rank())
+	} else if info.Kind == device.Host && s.roundTrip() {
+		windows = 4
+	}
+	if uint64(window) > info.Memory/uint64(windows) {
+		return fmt.Errorf("%d windows of %v do not fit the %d MiB of %s; %s", windows, window, info.Memory>>20, info.Name, remedy)
+	}
+	return nil
+}
+
+// row measures copies of one size.
 func (s *session) row(ctx context.Context, bytes int, least time.Duration) (Row, error) {
 	shape := s.shape(bytes)
 	call := func(count int) (time.Duration, error) { return s.launch(ctx, shape, bytes, count, 0) }
-	count, err := s.calibrate(ctx, call)
-	if err != nil {
-		return Row{}, err
-	}
-	// New data only now, so that what is verified is what the timed calls moved.
-	if err := s.fill(ctx, bytes); err != nil {
-		return Row{}, err
-	}
-	ns, err := s.median(ctx, call, count, least)
+	ns, err := s.measureRenewed(ctx, least, func() error { return s.fill(ctx, bytes) }, call)
 	if err != nil {
 		return Row{}, err
 	}
@@ -159,55 +189,6 @@ func (s *session) timer() int {
 	return 0
 }
 
-// A workload makes `count` calls and returns their time on one rank, and 0 on the others.
-type workload func(count int) (time.Duration, error)
-
-// sample runs a workload once, and gives all ranks its time.
-func (s *session) sample(ctx context.Context, work workload, count int) (time.Duration, error) {
-	mine, err := work(count)
-	if err != nil {
-		return 0, err
-	}
-	all, err := kernels.Share(ctx, s.t, mine)
-	if err != nil {
-		return 0, err
-	}
-	return max(slices.Max(all), 1), nil
-}
-
-// calibrate warms up, and returns how many calls make a sample.
-func (s *session) calibrate(ctx context.Context, work workload) (int, error) {
-	if _, err := s.sample(ctx, work, 1); err != nil { // pays for first touches
-		return 0, err
-	}
-	// One long sample may be a rank that was kept from running, so it takes two in a row.
-	for count, long := 1, 0; ; {
-		elapsed, err := s.sample(ctx, work, count)
-		if err != nil {
-			return 0, err
-		}
-		if elapsed < sampleTime && count < maxCount {
-			count, long = min(count*int(min(sampleTime/elapsed+1, 16)), maxCount), 0
-		} else if long++; long == 2 {
-			return count, nil
-		}
-	}
-}
-
-// median returns the nanoseconds of one call in the median sample.
-func (s *session) median(ctx context.Context, work workload, count int, least time.Duration) (float64, error) {
-	var samples []time.Duration
-	for len(samples) < minSamples || least > 0 {
-		elapsed, err := s.sample(ctx, work, count)
-		if err != nil {
-			return 0, err
-		}
-		samples, least = append(samples, elapsed), least-elapsed
-	}
-	slices.Sort(samples)
-	return float64(samples[len(samples)/2]) / float64(count), nil
-}
-
 // roles says whether this rank's Src is read, and whether its Dst is written.
 func (s *session) roles() (source, target bool) {
 	first, last := s.t.Rank() == 0, s.t.Rank() == s.last
@@ -226,7 +207,7 @@ func (s *session) fill(ctx context.Context, bytes int) error {
 			s.filled(s.runner, bytes)
 		}
 	}
-	return s.t.Barrier(ctx)
+	return nil
 }
 
 // verify returns the number of wrong bytes on all ranks.

@@ -22,7 +22,7 @@ func job(ranks int, o Options) ranktest.Job {
 
 // copying returns the benchmarks that move a range of bytes.
 func copying() []benchmark {
-	return slices.DeleteFunc(slices.Clone(benchmarks), func(b benchmark) bool { return b.measureRow != nil })
+	return slices.DeleteFunc(slices.Clone(benchmarks), func(b benchmark) bool { return !b.copies() })
 }
 
 func TestOddSizesOverSeveralBlocks(t *testing.T) {
@@ -37,7 +37,7 @@ func TestOddSizesOverSeveralBlocks(t *testing.T) {
 				row := report.Rows[1]
 				assert.Equal(r, [3]int{300_002, 2, 3}, [3]int{row.Bytes, row.Blocks, row.Threads})
 				assert.InEpsilon(r, 300.002, row.GBps*row.Microseconds, 1e-9)
-				assert.Equal(r, b.name == "put" && r.Job.Paths == ranktest.Mapped, report.HasMemcpy())
+				assert.Equal(r, b.name == "put" && r.Job.Paths == ranktest.Mapped, row.MemcpyGBps > 0)
 			})
 		})
 	}
@@ -76,7 +76,7 @@ func TestColdSamplesWaitButLeaveTheWaitOut(t *testing.T) {
 		tr, start := r.Transport(), time.Now()
 		report, err := Run(r.Ctx, tr, o)
 		require.NoError(r, err)
-		assert.True(r, report.OK && report.HasCold(), report.Error)
+		assert.True(r, report.OK && report.Rows[0].ColdMicroseconds > 0, report.Error)
 		assert.Len(r, report.Figure().Panels[0].Series, 2)
 		// Over half of the samples take at least the median, on top of their silence.
 		cold := time.Duration(2e3 * report.Rows[0].ColdMicroseconds)

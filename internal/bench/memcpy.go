@@ -2,52 +2,91 @@ package bench
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/kernels"
 )
 
+// A cache could serve less traffic than this, so memory is no limit to it.
+const cacheBytes = 64 << 20
+
+// The copies that find the rate of a device's memory.
+const (
+	gpuProbeBytes  = 256 << 20
+	hostProbeBytes = 32 << 20
+)
+
 // memcpyRate returns the GB/s at which the device's own queued copies, cudaMemcpyAsync on a GPU, do
 // a put's work between the same two windows. It is collective.
-func (s *session) memcpyRate(ctx context.Context, bytes int) (float64, error) {
-	work := func(int) (time.Duration, error) { return 0, nil }
+func (s *session) memcpyRate(ctx context.Context, bytes int) (_ float64, err error) {
+	var where kernels.Result
 	if s.t.Rank() == 0 {
-		where, err := s.runner.Run(ctx, kernels.Locate, kernels.Shape{Blocks: 1, Threads: 1}, s.runner.Dst, s.last)
-		if err != nil {
+		if where, err = s.runner.Run(ctx, kernels.Locate, kernels.Shape{Blocks: 1, Threads: 1}, s.runner.Dst, s.last); err != nil {
 			return 0, err
 		}
-		work = func(count int) (time.Duration, error) {
-			return s.timeCopies(ctx, device.Ptr(where.Value), bytes, count)
+	}
+	return s.copyRate(ctx, device.Ptr(where.Value), s.runner.Src.Ptr(), bytes)
+}
+
+// copyRate returns the GB/s of rank 0's copies, while the other ranks wait on the CPU.
+func (s *session) copyRate(ctx context.Context, dst, src device.Ptr, bytes int) (float64, error) {
+	ns, err := s.measure(ctx, 0, func(count int) (time.Duration, error) {
+		if s.t.Rank() != 0 {
+			return 0, nil
 		}
-	}
-	count, err := s.calibrate(ctx, work)
-	if err != nil {
-		return 0, err
-	}
-	ns, err := s.median(ctx, work, count, 0)
+		return s.timeQueued(ctx, count, func() error { return s.runner.Stream.Copy(dst, src, bytes) })
+	})
 	return float64(bytes) / ns, err
 }
 
-func (s *session) timeCopies(ctx context.Context, dst device.Ptr, bytes, count int) (time.Duration, error) {
-	var events [2]*device.Event
-	for i := range events {
-		event, err := s.t.Device().NewEvent()
+// addLimit gives a row its share of the memory limit, if one device's memory carries all of its traffic:
+// the least bytes that the ranks must read and write. It is collective.
+func (s *session) addLimit(ctx context.Context, row *Row, traffic int) (err error) {
+	if traffic < cacheBytes || s.sharers(0) < s.t.Size() {
+		return nil
+	}
+	if s.memoryGBps == 0 {
+		if s.memoryGBps, err = s.probeMemory(ctx); err != nil {
+			return err
+		}
+	}
+	row.TrafficGBps = float64(traffic) / row.Microseconds / 1e3
+	row.OfLimit = row.TrafficGBps / s.memoryGBps
+	return nil
+}
+
+// sharers counts the ranks on a rank's device.
+func (s *session) sharers(rank int) (count int) {
+	facts := s.t.Facts()
+	for i := range facts {
+		// A GPU is known by its UUID, whatever host its ranks claim to be on. A CPU has none.
+		if facts[i].GPU == facts[rank].GPU && (facts[i].Device != string(device.Host) || facts[i].Host == facts[rank].Host) {
+			count++
+		}
+	}
+	return count
+}
+
+// probeMemory returns the GB/s that a large copy reads and writes together.
+func (s *session) probeMemory(ctx context.Context) (float64, error) {
+	dev, bytes := s.t.Device(), gpuProbeBytes
+	if dev.Info().Kind == device.Host {
+		bytes = hostProbeBytes
+	}
+	var src device.Ptr
+	if s.t.Rank() == 0 {
+		buffer, err := dev.Alloc(2 * bytes)
 		if err != nil {
 			return 0, err
 		}
-		defer event.Close()
-		events[i] = event
+		defer buffer.Free()
+		// Pages that were never written could all be the same one.
+		if err := buffer.Fill(1); err != nil {
+			return 0, err
+		}
+		src = buffer.Ptr()
 	}
-	stream := s.runner.Stream
-	// A copy ahead of the clock keeps the device busy while the timed ones are queued.
-	err := errors.Join(stream.Copy(dst, s.runner.Src.Ptr(), bytes), stream.Record(events[0]))
-	for i := 0; i < count && err == nil; i++ {
-		err = stream.Copy(dst, s.runner.Src.Ptr(), bytes)
-	}
-	if err := errors.Join(err, stream.Record(events[1]), stream.Sync(ctx)); err != nil {
-		return 0, err
-	}
-	return events[1].Since(events[0])
+	rate, err := s.copyRate(ctx, src.Add(bytes), src, bytes)
+	return 2 * rate, err
 }

@@ -18,6 +18,7 @@ import (
 const (
 	MaxSize    = 64 * bytesize.GiB
 	MaxThreads = 1024
+	MaxTokens  = 1 << 17
 	MaxCold    = 5 * time.Second // a kernel cannot be aborted during it
 	// With more, the ping-pong kernels would have too few registers to keep their state.
 	maxRoundTripThreads = 512
@@ -32,7 +33,8 @@ type Options struct {
 	Name             string
 	Call             string // of pingpong: "sendrecv" (the default) or "putsignal"
 	MinSize, MaxSize bytesize.Size
-	Blocks           int                                  // the most that share a message; 0 is the whole GPU
+	Tokens           int                                  // of each rank in moe; 0 picks by device
+	Blocks           int                                  // the most that share a message; 0 is the whole GPU, or a communicator's default
 	Threads          int                                  // of a block; 0 picks by size
 	NoScratch        bool                                 // lend no shared memory to the copies
 	For              time.Duration                        // spend at least this long on samples, over all sizes
@@ -51,10 +53,13 @@ type Options struct {
 type benchmark struct {
 	name, call string
 	kernel     kernels.Name
-	twoSided   bool // both ranks run the kernel
-	forth      bool // data flows from the first rank to the last
-	back       bool // and the other way
-	everyone   bool // all ranks take part, and there is no size
+	twoSided   bool     // both ranks run the kernel
+	forth      bool     // data flows from the first rank to the last
+	back       bool     // and the other way
+	everyone   bool     // all ranks take part
+	sizeless   bool     // there is one row
+	pattern    *pattern // of a collective
+	experts    bool     // each size has a row for dispatch and one for combine
 
 	// measureRow stands in for session.row.
 	measureRow func(s *session, ctx context.Context, bytes int, least time.Duration) (Row, error)
@@ -67,11 +72,20 @@ var benchmarks = []benchmark{
 	{name: "pingpong", call: "sendrecv", kernel: kernels.PingPongSendRecv, twoSided: true, forth: true, back: true},
 	{name: "pingpong", call: "putsignal", kernel: kernels.PingPongPutSignal, twoSided: true, forth: true, back: true},
 	{name: "atomic", measureRow: (*session).atomicRow},
-	{name: "barrier", everyone: true, measureRow: (*session).barrierRow},
-	{name: "startup", everyone: true, measureRow: (*session).startupRow},
+	{name: "barrier", everyone: true, sizeless: true, measureRow: (*session).barrierRow},
+	{name: "startup", everyone: true, sizeless: true, measureRow: (*session).startupRow},
+	{name: "broadcast", everyone: true, pattern: broadcast, measureRow: (*session).collectiveRow},
+	{name: "allgather", everyone: true, pattern: allGather, measureRow: (*session).collectiveRow},
+	{name: "reducescatter", everyone: true, pattern: reduceScatter, measureRow: (*session).collectiveRow},
+	{name: "allreduce", everyone: true, pattern: allReduce, measureRow: (*session).collectiveRow},
+	{name: "alltoall", everyone: true, pattern: allToAll, measureRow: (*session).collectiveRow},
+	{name: "moe", everyone: true, experts: true},
 }
 
 func (b benchmark) roundTrip() bool { return b.forth && b.back }
+
+// copies reports whether it moves a range of bytes between two ranks.
+func (b benchmark) copies() bool { return b.kernel != "" }
 
 // Names lists the benchmarks.
 func Names() []string {
@@ -110,6 +124,10 @@ func (o Options) Validate(ranks int) error {
 		return errors.New("the smallest size must be at least 1 byte")
 	case o.Name == "atomic" && o.MinSize%wordBytes != 0:
 		return fmt.Errorf("atomic works on words: use a smallest size that is a multiple of %d, not %v", wordBytes, o.MinSize)
+	case b.pattern != nil && b.pattern.sums && o.MinSize%floatBytes != 0:
+		return fmt.Errorf("%s sums floats: use a smallest size that is a multiple of %d, not %v", o.Name, floatBytes, o.MinSize)
+	case o.Tokens < 0 || o.Tokens > MaxTokens:
+		return fmt.Errorf("%d tokens: use 1 to %d, or 0 for the defaults", o.Tokens, MaxTokens)
 	case o.MinSize > o.MaxSize:
 		return fmt.Errorf("the smallest size, %v, is above the largest, %v", o.MinSize, o.MaxSize)
 	case o.MaxSize > MaxSize:
@@ -118,6 +136,8 @@ func (o Options) Validate(ranks int) error {
 		return fmt.Errorf("%d blocks: use 1 to %d, or 0 for the whole GPU", o.Blocks, kernels.MaxBlocks)
 	case o.Name == "pingpong" && o.Threads > maxRoundTripThreads:
 		return fmt.Errorf("%d threads: pingpong takes at most %d", o.Threads, maxRoundTripThreads)
+	case b.pattern == allReduce && o.Threads > maxInKernelThreads:
+		return fmt.Errorf("%d threads: allreduce takes at most %d", o.Threads, maxInKernelThreads)
 	case o.Threads < 0 || o.Threads > MaxThreads:
 		return fmt.Errorf("%d threads: use 1 to %d, or 0 to pick by size", o.Threads, MaxThreads)
 	}
@@ -127,7 +147,7 @@ func (o Options) Validate(ranks int) error {
 // Configure gives a rank's transport the channel and the signal that each block needs. With so many
 // channels a peer takes much memory, so of the network pairs it connects only the one that is timed.
 func (o Options) Configure(c *transport.Config, rank, ranks int) {
-	if b, _ := o.benchmark(); b.measureRow != nil {
+	if b, _ := o.benchmark(); !b.copies() {
 		return // the zero Config, in which all pairs count for the executor of atomics
 	}
 	c.Peers = []int{}

@@ -1,7 +1,9 @@
 package bench
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/bytesize"
@@ -25,7 +27,8 @@ type Report struct {
 	Executor   topology.ExecutorKind `json:"executor,omitempty"` // of atomic
 	Rows       []Row                 `json:"rows"`
 
-	Everyone bool `json:"everyone,omitempty"` // all ranks took part, and the one row has no size
+	Everyone   bool    `json:"everyone,omitempty"`    // all ranks took part
+	MemoryGBps float64 `json:"memory_gbps,omitempty"` // that a large copy reads and writes, if a row has OfLimit
 }
 
 // Row is the outcome for one size.
@@ -35,11 +38,17 @@ type Row struct {
 	GBps         float64 `json:"gbps"`  // 10^9 payload bytes a second
 	Wrong        int64   `json:"wrong"` // bytes
 	Blocks       int     `json:"blocks"`
-	Threads      int     `json:"threads"`
+	Threads      int     `json:"threads,omitempty"`     // not of a stream call
 	MemcpyGBps   float64 `json:"memcpy_gbps,omitempty"` // beside put: the device's own copy
 
 	ColdMicroseconds float64  `json:"cold_us,omitempty"` // of half a round trip after Options.Cold
 	Startup          *Startup `json:"startup,omitempty"` // of the slowest rank
+
+	KernelMicroseconds float64 `json:"kernel_us,omitempty"`    // of a small all-reduce by one block, inside a kernel
+	TrafficGBps        float64 `json:"traffic_gbps,omitempty"` // of the least bytes that all ranks must read and write
+	OfLimit            float64 `json:"of_limit,omitempty"`     // that, as a share of Report.MemoryGBps
+	Step               string  `json:"step,omitempty"`         // of moe: dispatch or combine
+	Tokens             int     `json:"tokens,omitempty"`       // of each rank in moe
 }
 
 func newRow(bytes int, ns float64, shape kernels.Shape) Row {
@@ -47,17 +56,19 @@ func newRow(bytes int, ns float64, shape kernels.Shape) Row {
 }
 
 func (r *Report) judge() {
-	for _, row := range r.Rows {
-		if row.Wrong > 0 && r.Everyone {
-			r.Error = fmt.Sprintf("%s left %d wrong bytes", r.Name, row.Wrong)
-			return
-		}
-		if row.Wrong > 0 {
-			r.Error = fmt.Sprintf("%s of %v between rank 0 and rank %d left %d wrong bytes", r.Name, bytesize.Size(row.Bytes), r.Peer, row.Wrong)
-			return
-		}
+	i := slices.IndexFunc(r.Rows, func(row Row) bool { return row.Wrong > 0 })
+	if r.OK = i < 0; r.OK {
+		return
 	}
-	r.OK = true
+	row := r.Rows[i]
+	what := cmp.Or(row.Step, r.Name)
+	if row.Bytes > 0 {
+		what += fmt.Sprint(" of ", bytesize.Size(row.Bytes))
+	}
+	if !r.Everyone {
+		what += fmt.Sprint(" between rank 0 and rank ", r.Peer)
+	}
+	r.Error = fmt.Sprintf("%s left %d wrong bytes", what, row.Wrong)
 }
 
 // Title names what was measured.
@@ -85,31 +96,31 @@ func (r *Report) Figure() plot.Figure {
 	if !r.OK {
 		figure.Title += ": WRONG DATA"
 	}
-	times, rates, memcpy := plot.Series{Name: r.Name}, plot.Series{Name: r.Name}, plot.Series{Name: "memcpy"}
-	cold := plot.Series{Name: "cold"}
+	latency, bandwidth := plot.Panel{Title: "Median time, µs", Log: true}, plot.Panel{Title: "Bandwidth, GB/s"}
 	for _, row := range r.Rows {
-		cold.Values = append(cold.Values, row.ColdMicroseconds)
 		figure.Sizes = append(figure.Sizes, bytesize.Size(row.Bytes))
-		times.Values = append(times.Values, row.Microseconds)
-		rates.Values = append(rates.Values, row.GBps)
-		memcpy.Values = append(memcpy.Values, row.MemcpyGBps)
+		name := cmp.Or(row.Step, r.Name)
+		extend(&latency, name, row.Microseconds)
+		extend(&latency, "cold", row.ColdMicroseconds)
+		extend(&latency, "inside a kernel", row.KernelMicroseconds)
+		extend(&bandwidth, name, row.GBps)
+		extend(&bandwidth, "memcpy", row.MemcpyGBps)
 	}
-	bandwidth := plot.Panel{Title: "Bandwidth, GB/s", Series: []plot.Series{rates}}
-	if r.HasMemcpy() {
-		bandwidth.Series = append(bandwidth.Series, memcpy)
-	}
-	latency := plot.Panel{Title: "Median time, µs", Log: true, Series: []plot.Series{times}}
-	if r.HasCold() {
-		latency.Series = append(latency.Series, cold)
-	}
-	if figure.Panels = []plot.Panel{latency}; !r.Everyone {
+	figure.Sizes = slices.Compact(figure.Sizes)
+	if figure.Panels = []plot.Panel{latency}; bandwidth.Series != nil {
 		figure.Panels = append(figure.Panels, bandwidth)
 	}
 	return figure
 }
 
-// HasCold reports whether the rows carry a time after silence.
-func (r *Report) HasCold() bool { return r.Rows[0].ColdMicroseconds > 0 }
-
-// HasMemcpy reports whether the rows carry the device's own copy rate.
-func (r *Report) HasMemcpy() bool { return r.Rows[0].MemcpyGBps > 0 }
+// extend adds a value to the series of that name, unless the row has none.
+func extend(p *plot.Panel, name string, value float64) {
+	if value == 0 {
+		return
+	}
+	i := slices.IndexFunc(p.Series, func(s plot.Series) bool { return s.Name == name })
+	if i < 0 {
+		i, p.Series = len(p.Series), append(p.Series, plot.Series{Name: name})
+	}
+	p.Series[i].Values = append(p.Series[i].Values, value)
+}

@@ -27,14 +27,16 @@ func (s *session) shape(bytes int) kernels.Shape {
 	if s.roundTrip() {
 		shape.Threads = min(shape.Threads, maxRoundTripThreads)
 	}
-	// Threads with nothing to move only slow the block's barriers: one for every 8 bytes, in warps.
-	shape.Threads = cmp.Or(s.Threads, min(shape.Threads, (bytes+255)/256*32))
+	shape.Threads = cmp.Or(s.Threads, min(shape.Threads, threadsFor(bytes)))
 	if s.NoScratch || s.roundTrip() {
 		shape.Scratch = 0
 	}
 	shape.Resident = s.twoSided
 	return shape
 }
+
+// threadsFor returns one for every 8 bytes, in warps. Threads with nothing to move only slow a block's barriers.
+func threadsFor(bytes int) int { return (bytes + 255) / 256 * 32 }
 
 // agreeOnBlocks sets maxBlocks to a grid that both ranks can run. It is collective.
 func (s *session) agreeOnBlocks(ctx context.Context) error {

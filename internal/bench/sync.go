@@ -74,12 +74,3 @@ func (s *session) barrierRow(ctx context.Context, _ int, least time.Duration) (R
 	row.Wrong, err = s.sum(ctx, wordBytes*int64(missed.Value))
 	return row, err
 }
-
-// measure returns the nanoseconds of one call of a workload.
-func (s *session) measure(ctx context.Context, least time.Duration, work workload) (float64, error) {
-	count, err := s.calibrate(ctx, work)
-	if err != nil {
-		return 0, err
-	}
-	return s.median(ctx, work, count, least)
-}

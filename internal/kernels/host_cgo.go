@@ -3,6 +3,7 @@ package kernels
 // #cgo CXXFLAGS: -std=c++17 -O2 -fno-strict-aliasing -I${SRCDIR}/../../devicehandle/include
 // #cgo LDFLAGS: -pthread
 // const void* multipeer_builtin_kernels(void);
+// const void* multipeer_builtin_all_reduce(void);
 import "C"
 
 import (
@@ -16,4 +17,6 @@ import (
 //go:embed *.cu *.cuh
 var _ embed.FS
 
-func init() { code.Host = C.multipeer_builtin_kernels() }
+func init() {
+	code.Host, allReduceCode.Host = C.multipeer_builtin_kernels(), C.multipeer_builtin_all_reduce()
+}

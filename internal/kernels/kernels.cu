@@ -2,4 +2,6 @@
 #include "bench.cuh"
 #include "check.cuh"
 #include "pattern.cuh"
+#include "pieces.cuh"
 #include "sync.cuh"
+#include "tokens.cuh"

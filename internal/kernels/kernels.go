@@ -9,6 +9,7 @@ import (
 )
 
 //go:generate ../prebuilt/generate.sh kernels.cu sm_80 sm_90
+//go:generate ../prebuilt/generate.sh all_reduce.cu sm_80
 
 // Name names a kernel. The source documents its parameters; Runner.Run supplies the first two.
 type Name string
@@ -25,20 +26,35 @@ const (
 	Atomic            Name = "mp_atomic"
 	Barrier           Name = "mp_barrier"
 	BarrierCheck      Name = "mp_barrier_check"
+	AllReduce         Name = "mp_all_reduce" // needs Runner.LoadAllReduce
+
+	// These make and check data, through Runner.Sweep.
+	VerifyPieces    Name = "mp_verify_pieces"
+	FillAddends     Name = "mp_fill_addends"
+	VerifySums      Name = "mp_verify_sums"
+	FillTokens      Name = "mp_fill_tokens"
+	VerifyTokens    Name = "mp_verify_tokens"
+	IdentityExperts Name = "mp_identity_experts"
 
 	fill   Name = "mp_fill"
 	verify Name = "mp_verify"
 )
 
-var names = []Name{Check, Locate, Put, Get, SendRecv, PingPongSendRecv, PingPongPutSignal, Atomic, Barrier, BarrierCheck, fill, verify}
+var names = []Name{
+	Check, Locate, Put, Get, SendRecv, PingPongSendRecv, PingPongPutSignal, Atomic, Barrier, BarrierCheck,
+	VerifyPieces, FillAddends, VerifySums, FillTokens, VerifyTokens, IdentityExperts, fill, verify,
+}
 
 var (
 	//go:embed ptx/kernels.sm_80.ptx
 	ptx80 []byte
 	//go:embed ptx/kernels.sm_90.ptx
 	ptx90 []byte
+	//go:embed ptx/all_reduce.sm_80.ptx
+	allReducePTX []byte
 
-	code = prebuilt.Code{SM80: ptx80, SM90: ptx90}
+	code          = prebuilt.Code{SM80: ptx80, SM90: ptx90}
+	allReduceCode = prebuilt.Code{SM80: allReducePTX}
 )
 
 // Shape is the size of a launch.

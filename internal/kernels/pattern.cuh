@@ -17,6 +17,15 @@ MULTIPEER_FN uint64_t pattern(uint64_t seed, size_t offset) {
   return scramble(scramble(~seed) + offset);
 }
 
+// Deals the indices below `count` out to the grid's threads, a run to each block.
+template <class F>
+MULTIPEER_FN void for_grid(size_t count, const F& f) {
+  const Block block = this_block();
+  const Range run = block.share(count);
+  MULTIPEER_NO_UNROLL
+  for (size_t i = block.rank(); i < run.bytes; i += block.size()) f(run.offset + i);
+}
+
 // Adds the number of wrong bytes in a range, which starts on a word, to the result.
 MULTIPEER_FN void count_wrong(const Block& block, Result& result, const Window& window, Range range,
                               uint64_t seed) {

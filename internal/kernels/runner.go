@@ -13,6 +13,7 @@ import (
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/devicehandle"
 	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/prebuilt"
 	"github.com/multipeer/multipeer/transport"
 )
 
@@ -48,14 +49,9 @@ type Result struct {
 // NewRunner loads the kernels and makes the two windows. It is collective.
 func NewRunner(ctx context.Context, t *transport.MultiPeerTransport, windowBytes int) (*Runner, error) {
 	r := &Runner{t: t, kernels: map[Name]*device.Kernel{}}
-	module, err := code.Load(t.Device())
+	err := r.load(&code, names...)
 	if err != nil {
-		return nil, fmt.Errorf("cannot load the built-in kernels: %w", err)
-	}
-	for _, name := range names {
-		if r.kernels[name], err = module.Kernel(string(name)); err != nil {
-			return nil, err
-		}
+		return nil, err
 	}
 	if r.handle, err = t.DeviceHandle(); err != nil {
 		return nil, err
@@ -72,6 +68,22 @@ func NewRunner(ctx context.Context, t *transport.MultiPeerTransport, windowBytes
 		}
 	}
 	return r, nil
+}
+
+// LoadAllReduce loads that kernel. No rank may be running one that waits.
+func (r *Runner) LoadAllReduce() error { return r.load(&allReduceCode, AllReduce) }
+
+func (r *Runner) load(code *prebuilt.Code, names ...Name) error {
+	module, err := code.Load(r.t.Device())
+	if err != nil {
+		return fmt.Errorf("cannot load the built-in kernels: %w", err)
+	}
+	for _, name := range names {
+		if r.kernels[name], err = module.Kernel(string(name)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Run launches a kernel and waits for it. If ctx ends first, the caller must close the transport,
@@ -112,20 +124,21 @@ func (r *Runner) ResidentBlocks(name Name, shape Shape) (int, error) {
 
 // Fill writes the pattern of a seed to the first bytes of Src.
 func (r *Runner) Fill(ctx context.Context, bytes int, seed uint64) error {
-	_, err := r.Run(ctx, fill, r.patternShape(bytes), r.Src, bytes, seed)
+	_, err := r.Sweep(ctx, fill, bytes, r.Src, bytes, seed)
 	return err
 }
 
 // Verify counts how many of the first bytes of Dst differ from the pattern of a seed.
 func (r *Runner) Verify(ctx context.Context, bytes int, seed uint64) (wrong int64, err error) {
-	result, err := r.Run(ctx, verify, r.patternShape(bytes), r.Dst, bytes, seed)
-	return int64(result.Value), err
+	return r.Sweep(ctx, verify, bytes, r.Dst, bytes, seed)
 }
 
-func (r *Runner) patternShape(bytes int) Shape {
+// Sweep runs a kernel that writes or checks about that many bytes, and returns how many were wrong.
+func (r *Runner) Sweep(ctx context.Context, name Name, bytes int, args ...any) (wrong int64, err error) {
 	info := r.t.Device().Info()
 	shape := CopyShape(info, min(1+bytes>>20, info.SMs, MaxBlocks))
-	return Shape{Blocks: shape.Blocks, Threads: min(shape.Threads, 512)}
+	result, err := r.Run(ctx, name, Shape{Blocks: shape.Blocks, Threads: min(shape.Threads, 512)}, args...)
+	return int64(result.Value), err
 }
 
 // Share returns every rank's value, by rank. It is collective, and so also a barrier.

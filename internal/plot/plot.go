@@ -15,7 +15,7 @@ import (
 // Figure is panels side by side, over the same sizes.
 type Figure struct {
 	Title, Subtitle string
-	Sizes           []bytesize.Size // ascending, each twice the one before
+	Sizes           []bytesize.Size // ascending; they are drawn at equal steps
 	Panels          []Panel
 }
 
@@ -26,7 +26,7 @@ type Panel struct {
 	Series []Series
 }
 
-// Series is one line, with a value above zero for each of the figure's sizes.
+// Series is one line, with a value above zero for each of the figure's first sizes.
 type Series struct {
 	Name   string
 	Values []float64
