@@ -21,21 +21,28 @@ func NoLeaks(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, listener.Close())
 
-	running, before := goleak.IgnoreCurrent(), holdings(t)
+	running, before := goleak.IgnoreCurrent(), Holdings(t)
 	t.Cleanup(func() {
 		goleak.VerifyNone(t, running)
-		leaked := holdings(t)
-		for _, held := range before {
-			if i := slices.Index(leaked, held); i >= 0 {
-				leaked = slices.Delete(leaked, i, i+1)
-			}
-		}
-		require.Empty(t, leaked, "left open or mapped")
+		require.Empty(t, HeldSince(t, before), "left open or mapped")
 	})
 }
 
-// holdings lists what the process's descriptors and its mappings of memfds refer to.
-func holdings(t *testing.T) []string {
+// HeldSince returns the [Holdings] that are not among earlier ones.
+func HeldSince(t *testing.T, before []string) []string {
+	t.Helper()
+	added := Holdings(t)
+	for _, held := range before {
+		if i := slices.Index(added, held); i >= 0 {
+			added = slices.Delete(added, i, i+1)
+		}
+	}
+	return added
+}
+
+// Holdings lists what the process's descriptors and its mappings of memfds refer to.
+func Holdings(t *testing.T) []string {
+	t.Helper()
 	var held []string
 	descriptors, err := filepath.Glob("/proc/self/fd/*")
 	require.NoError(t, err)

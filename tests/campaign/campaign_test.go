@@ -1,0 +1,190 @@
+// Package campaign_test brings faults on real rank processes, at random moments of set-up, traffic and
+// close, and checks what docs/failures.md guarantees. By default it tries each fault once. The long run is
+//
+//	go test ./tests/campaign -run Campaign -v -timeout 1h -cases 1000
+//
+// and a case that has failed runs again with -seed N -cases 1.
+package campaign_test
+
+import (
+	"flag"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/multipeer/multipeer/device"
+)
+
+var (
+	cases     = flag.Int("cases", len(faults), "how many cases to run")
+	firstSeed = flag.Uint64("seed", 0, "the seed of the first case; the others follow")
+	only      = flag.String("faults", "", "a comma list of the faults to deal out; by default all")
+	kind      = flag.String("device", string(device.Host), "host, or cuda: never under MPS, whose clients must not be killed")
+	mostRanks = flag.Int("ranks", 5, "the most ranks of a case")
+	together  = flag.Int("together", 8, "how many cases run at once")
+	deadline  = flag.Duration("deadline", 3*time.Second, "the Timeout of the cases that need one")
+	hangLimit = flag.Duration("hang", 2*time.Minute, "how long a case may take")
+	budget    = flag.Duration("budget", 24*time.Hour, "no case starts later than this")
+)
+
+func TestCampaign(t *testing.T) {
+	if description, isRank := os.LookupEnv(trialVariable); isRank {
+		playRank(t, description)
+		return
+	}
+	among := chosenFaults(t)
+	on, err := device.ParseKind(*kind)
+	require.NoError(t, err)
+	require.True(t, *mostRanks >= 2 && *together >= 1, "-ranks must be 2 or more, and -together 1 or more")
+
+	sum, start := newTally(), time.Now()
+	var running errgroup.Group
+	running.SetLimit(*together)
+	for i := 0; i < *cases && time.Since(start) < *budget; i++ {
+		running.Go(func() error { return play(t, newTrial(*firstSeed+uint64(i), among, on, *mostRanks, *deadline), sum) })
+	}
+	require.NoError(t, running.Wait())
+	t.Logf("on the %s device, in %v:\n%v", on, time.Since(start).Round(time.Second), sum)
+	require.Equal(t, *cases, sum.cases, "cases that started within the budget")
+}
+
+func chosenFaults(t *testing.T) (among []fault) {
+	if *only == "" {
+		return faults
+	}
+	for name := range strings.SplitSeq(*only, ",") {
+		require.Contains(t, faults, fault(name))
+		among = append(among, fault(name))
+	}
+	return among
+}
+
+func play(t *testing.T, c trial, sum *tally) error {
+	o, err := c.run(t.Context(), *hangLimit)
+	repeated := err == nil && c.spoilt(o) && !slices.ContainsFunc(c.judge(o), func(what offence) bool {
+		return what == hung || what == wrongBytes || what == leaked || what == crashed
+	})
+	if repeated {
+		c.Deadline *= 4
+		o, err = c.run(t.Context(), *hangLimit)
+	}
+	if err != nil {
+		return err
+	}
+	offences := c.judge(o)
+	if len(offences) > 0 {
+		t.Errorf("%v: %q\n%v", &c, offences, o)
+	}
+	sum.add(&c, o, offences, repeated)
+	return nil
+}
+
+func TestTheJudgeNotices(t *testing.T) {
+	for sabotage, want := range map[fault]offence{corrupt: wrongBytes, leak: leaked, hang: hung, kill: wrongBlame} {
+		t.Run(string(want), func(t *testing.T) {
+			t.Parallel()
+			c, limit := trial{Device: device.Host, Ranks: 3, Hosts: 1, Fault: sabotage, Stage: exchanging}, *hangLimit
+			if sabotage == hang {
+				limit = time.Second
+			}
+			o, err := c.run(t.Context(), limit)
+			require.NoError(t, err)
+			if sabotage == kill {
+				c.Victim = 1
+			}
+			assert.Contains(t, c.judge(o), want, o)
+		})
+	}
+}
+
+// A tally sums up the cases.
+type tally struct {
+	mu                      sync.Mutex
+	cases, repeated, shrunk int
+	failedJobs              int
+	verified                int64
+	faults                  map[fault]int
+	stages                  map[string]int
+	offences                map[offence]int
+	kills, silences         []time.Duration // until the last survivor's call had failed; of the latter, beyond the deadline
+}
+
+func newTally() *tally {
+	return &tally{
+		faults: map[fault]int{}, stages: map[string]int{},
+		offences: map[offence]int{hung: 0, wrongBytes: 0, leaked: 0, wrongBlame: 0},
+	}
+}
+
+func (s *tally) add(c *trial, o *outcome, offences []offence, repeated bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.cases++
+	s.faults[c.Fault]++
+	for _, what := range offences {
+		s.offences[what]++
+	}
+	if repeated {
+		s.repeated++
+	}
+	if len(o.shrinkers()) > 0 {
+		s.shrunk++
+	}
+	var failedAt time.Time
+	for rank := range o.ranks {
+		if r := o.ranks[rank].report; r != nil {
+			s.verified += r.Verified
+			if rank != c.Victim && r.FailedAt.After(failedAt) {
+				failedAt = r.FailedAt
+			}
+		}
+	}
+	if o.strike == nil {
+		return
+	}
+	s.stages[o.strike.Stage.String()]++
+	if failedAt.IsZero() {
+		return
+	}
+	s.failedJobs++
+	switch took := failedAt.Sub(o.strike.At); {
+	case c.Fault == kill && o.strike.Stage != meeting:
+		s.kills = append(s.kills, took)
+	case c.Fault == freeze, c.Fault == isolate, c.Fault == stall:
+		s.silences = append(s.silences, took-c.Deadline)
+	}
+}
+
+func (s *tally) String() string {
+	return fmt.Sprintf("%d cases: %s\nfaults: %s\ncame in: %s\n"+
+		"%d jobs failed and %d were shrunk; %d MiB verified; %d cases repeated on a busy machine\n"+
+		"from a kill until the last survivor's call had failed: %s\nfrom the deadline of a freeze or stall: %s",
+		s.cases, counts(s.offences), counts(s.faults), counts(s.stages),
+		s.failedJobs, s.shrunk, s.verified>>20, s.repeated, extent(s.kills), extent(s.silences))
+}
+
+func counts[K ~string](of map[K]int) string {
+	var parts []string
+	for _, key := range slices.Sorted(maps.Keys(of)) {
+		parts = append(parts, fmt.Sprint(key, " ", of[key]))
+	}
+	return strings.Join(parts, ", ")
+}
+
+func extent(times []time.Duration) string {
+	if len(times) == 0 {
+		return "no case"
+	}
+	slices.Sort(times)
+	return fmt.Sprintf("median %v, worst %v, of %d",
+		times[len(times)/2].Round(100*time.Microsecond), times[len(times)-1].Round(100*time.Microsecond), len(times))
+}

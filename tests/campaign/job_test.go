@@ -1,0 +1,179 @@
+package campaign_test
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"net"
+	"os"
+	"os/exec"
+	"runtime"
+	"syscall"
+	"time"
+
+	"github.com/multipeer/multipeer/internal/env"
+)
+
+const (
+	// trialVariable makes a process a rank of the trial that it describes.
+	trialVariable = "CAMPAIGN_TRIAL"
+
+	eventsFD, listenerFD = 3, 4
+)
+
+// An event is a line from a rank to the campaign.
+type event struct {
+	Ready  bool    `json:",omitempty"`
+	Strike *strike `json:",omitempty"`
+	Report *report `json:",omitempty"`
+
+	rank  int
+	ended bool
+}
+
+// An outcome is all that was seen of a trial.
+type outcome struct {
+	start  time.Time // when all ranks were ready
+	strike *strike
+	ranks  []process
+	files  []os.DirEntry // left in the ranks' folder for temporary files
+}
+
+type process struct {
+	cmd    *exec.Cmd
+	output bytes.Buffer
+	report *report
+	ended  bool
+	hung   bool
+}
+
+// run plays a trial. Ranks that have not ended by the limit are hung, and print their goroutines.
+func (c *trial) run(ctx context.Context, limit time.Duration) (*outcome, error) {
+	runtime.LockOSThread() // Pdeathsig fires when the starting thread ends
+	defer runtime.UnlockOSThread()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	folder, err := os.MkdirTemp("", "campaign")
+	if err != nil {
+		return nil, err
+	}
+	defer os.RemoveAll(folder)
+	gate, opener, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	defer gate.Close()
+	defer opener.Close()
+
+	o, events := &outcome{ranks: make([]process, c.Ranks)}, make(chan event, 4*c.Ranks) // room for all
+	if err := c.start(ctx, o, folder, gate, events); err != nil {
+		return nil, err
+	}
+	c.follow(o, events, opener, limit)
+	o.files, err = os.ReadDir(folder)
+	return o, err
+}
+
+func (c *trial) start(ctx context.Context, o *outcome, folder string, gate *os.File, events chan<- event) error {
+	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	root, rootErr := listener.File()
+	defer root.Close()
+	binary, binaryErr := os.Executable()
+	description, err := json.Marshal(c)
+	if err := errors.Join(rootErr, binaryErr, err); err != nil {
+		return err
+	}
+	timeout := time.Hour
+	if c.needsDeadline() {
+		timeout = c.Deadline
+	}
+	shared := append(os.Environ(), trialVariable+"="+string(description), "TMPDIR="+folder, "GORACE=atexit_sleep_ms=0",
+		env.Size.Assign(c.Ranks), env.Addr.Assign(listener.Addr()), env.Token.Assign(rand.Text()),
+		env.Timeout.Assign(timeout), env.SocketIfname.Assign("=lo"))
+
+	for rank := range o.ranks {
+		reader, writer, err := os.Pipe()
+		if err != nil {
+			return err
+		}
+		p := &o.ranks[rank]
+		p.cmd = exec.CommandContext(ctx, binary, "-test.run=^TestCampaign$")
+		p.cmd.Env = append([]string{env.Rank.Assign(rank)}, shared...)
+		p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr, p.cmd.ExtraFiles = gate, &p.output, &p.output, []*os.File{writer}
+		p.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+		if rank == 0 {
+			p.cmd.ExtraFiles, p.cmd.Env = append(p.cmd.ExtraFiles, root), append(p.cmd.Env, env.ListenFD.Assign(listenerFD))
+		}
+		if err := errors.Join(p.cmd.Start(), writer.Close()); err != nil {
+			return errors.Join(err, reader.Close())
+		}
+		go p.relay(rank, reader, events)
+	}
+	return nil
+}
+
+func (p *process) relay(rank int, reader *os.File, events chan<- event) {
+	defer reader.Close()
+	for lines := json.NewDecoder(reader); ; {
+		e := event{rank: rank}
+		if lines.Decode(&e) != nil {
+			break
+		}
+		events <- e
+	}
+	_ = p.cmd.Wait() // the judge looks at its state
+	events <- event{rank: rank, ended: true}
+}
+
+// follow returns when all ranks have ended.
+func (c *trial) follow(o *outcome, events <-chan event, opener *os.File, limit time.Duration) {
+	ticker := time.NewTicker(10 * time.Millisecond)
+	defer ticker.Stop()
+	expired := time.After(limit)
+	for ready, running := 0, c.Ranks; running > 0; {
+		select {
+		case e := <-events:
+			switch p := &o.ranks[e.rank]; {
+			case e.Strike != nil:
+				o.strike = e.Strike
+			case e.Report != nil:
+				p.report = e.Report
+			case e.ended:
+				p.ended = true
+				running--
+			}
+			if ready++; ready == c.Ranks {
+				o.start = time.Now()
+				_ = opener.Close()
+			}
+		case <-ticker.C:
+			c.thaw(o, running)
+		case <-expired:
+			for rank := range o.ranks {
+				p := &o.ranks[rank]
+				p.hung = !p.ended
+				p.signal(syscall.SIGQUIT)
+				p.signal(syscall.SIGCONT)
+			}
+		}
+	}
+}
+
+// thaw ends a victim's stop when it is due. It is called again and again: the victim tells of its stop first.
+func (c *trial) thaw(o *outcome, running int) {
+	switch victim := &o.ranks[c.Victim]; {
+	case o.strike == nil:
+	case c.Fault == pause && time.Since(o.strike.At) > c.Length, c.Fault == freeze && running == 1 && c.Wakes:
+		victim.signal(syscall.SIGCONT)
+	case c.Fault == freeze && running == 1:
+		victim.signal(syscall.SIGKILL)
+	}
+}
+
+func (p *process) signal(s syscall.Signal) { _ = p.cmd.Process.Signal(s) } // it may have ended

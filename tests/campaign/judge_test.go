@@ -1,0 +1,127 @@
+package campaign_test
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// An offence is a kind of broken guarantee.
+type offence string
+
+const (
+	hung       offence = "hang"
+	wrongBytes offence = "wrong bytes"
+	leaked     offence = "leak"
+	wrongBlame offence = "wrong blame"
+	falseAlarm offence = "needless failure"
+	unnoticed  offence = "unnoticed fault"
+	crashed    offence = "crash"
+	notShrunk  offence = "failed Shrink"
+)
+
+var rankPattern = regexp.MustCompile(`\brank (\d+)`)
+
+// named returns the ranks that an error names. The first is the one that it blames.
+func named(err string) (ranks []int) {
+	for _, match := range rankPattern.FindAllStringSubmatch(err, -1) {
+		rank, _ := strconv.Atoi(match[1])
+		ranks = append(ranks, rank)
+	}
+	return ranks
+}
+
+// judge returns what a trial has done wrong, each kind once.
+func (c *trial) judge(o *outcome) (offences []offence) {
+	charge := func(what offence, guilty bool) {
+		if guilty && !slices.Contains(offences, what) {
+			offences = append(offences, what)
+		}
+	}
+	charge(leaked, len(o.files) > 0)
+	for rank := range o.ranks {
+		p := &o.ranks[rank]
+		charge(hung, p.hung)
+		if p.hung || rank == c.Victim && o.strike != nil && (c.Fault == kill || c.Fault == freeze && !c.Wakes) {
+			continue
+		}
+		charge(crashed, p.report == nil || !p.cmd.ProcessState.Success())
+		if p.report == nil {
+			continue
+		}
+		charge(wrongBytes, p.report.Wrong > 0)
+		charge(leaked, len(p.report.Leaks) > 0)
+		for _, err := range []string{p.report.Err, p.report.CloseErr} {
+			charge(falseAlarm, err != "" && (c.Fault.harmless() || o.strike == nil))
+		}
+		if rank != c.Victim { // one that was cut off cannot know better than to blame the others
+			charge(wrongBlame, !c.blamesRightly(p.report.Err))
+			charge(unnoticed, p.report.Err == "" && c.mustFail(o))
+			charge(notShrunk, p.report.ShrinkErr != "" || p.report.Survivors != nil && !slices.Equal(p.report.Survivors, o.shrinkers()))
+		}
+	}
+	return offences
+}
+
+func (c *trial) blamesRightly(err string) bool {
+	ranks := named(err)
+	if c.Fault.twoEnded() {
+		return err == "" || slices.Contains(ranks, c.Victim)
+	}
+	return err == "" || len(ranks) > 0 && ranks[0] == c.Victim
+}
+
+// mustFail reports whether the victim has left out a barrier that all ranks need.
+func (c *trial) mustFail(o *outcome) bool {
+	// A fault that is not the program's own comes a moment after it is told, in which the victim may get far.
+	return o.strike != nil && o.strike.Stage <= lastRound && (c.Fault == leave || c.Fault == shirk)
+}
+
+// shrinkers returns the ranks that have called Shrink.
+func (o *outcome) shrinkers() (ranks []int) {
+	for rank := range o.ranks {
+		if r := o.ranks[rank].report; r != nil && (r.Survivors != nil || r.ShrinkErr != "") {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
+}
+
+// spoilt reports whether the machine was too busy for the trial: it had run for a whole deadline, and
+// failed, before its fault came.
+func (c *trial) spoilt(o *outcome) bool {
+	if !c.needsDeadline() && c.Fault != shirk {
+		return false
+	}
+	for rank := range o.ranks {
+		r := o.ranks[rank].report
+		if r != nil && r.Err != "" && r.FailedAt.Sub(o.start) >= c.Deadline && (o.strike == nil || r.FailedAt.Before(o.strike.At)) {
+			return true
+		}
+	}
+	return false
+}
+
+func (o *outcome) String() string {
+	var b strings.Builder
+	if o.strike != nil {
+		fmt.Fprintf(&b, "the fault came after %v, in stage %d (%[2]v)\n", o.strike.At.Sub(o.start), o.strike.Stage)
+	}
+	for rank := range o.ranks {
+		p := &o.ranks[rank]
+		fmt.Fprintf(&b, "rank %d: %v", rank, p.cmd.ProcessState)
+		if r := p.report; r != nil {
+			if r.Err != "" {
+				fmt.Fprintf(&b, "; failed after %v: %s", r.FailedAt.Sub(o.start), r.Err)
+			}
+			fmt.Fprintf(&b, "; %d of %d bytes wrong; Close: %q; leaks: %q; survivors: %v %s", r.Wrong, r.Verified, r.CloseErr, r.Leaks, r.Survivors, r.ShrinkErr)
+		}
+		fmt.Fprintf(&b, "\n%s", strings.TrimSuffix(p.output.String(), "PASS\n"))
+	}
+	for _, file := range o.files {
+		fmt.Fprintln(&b, "left behind:", file.Name())
+	}
+	return b.String()
+}

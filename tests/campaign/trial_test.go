@@ -1,0 +1,148 @@
+package campaign_test
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"time"
+
+	"github.com/multipeer/multipeer/device"
+)
+
+// A fault is what happens to a trial's victim.
+type fault string
+
+const (
+	// These must do no harm.
+	pause  fault = "pause"  // it is stopped for less than the deadline
+	hiccup fault = "hiccup" // its connections drop all packets for less than the deadline
+	dawdle fault = "dawdle" // its program is busy for longer than the limit of silence, as in a checkpoint
+
+	// These must be blamed on it.
+	kill    fault = "kill"
+	freeze  fault = "freeze"  // it is stopped until the others have ended
+	abort   fault = "abort"   // it calls Abort
+	cancel  fault = "cancel"  // its context ends, as after Ctrl-C
+	leave   fault = "leave"   // it closes in good order, with work left
+	shirk   fault = "shirk"   // it stays alive, and makes no further call
+	isolate fault = "isolate" // all its sockets drop all packets
+
+	// These must be worked round, or blamed on it or on the other end of one of its connections.
+	reset  fault = "reset"  // one connection is reset
+	stall  fault = "stall"  // one connection drops all packets
+	refuse fault = "refuse" // one system call fails from now on
+)
+
+// The faults that the campaign's own test uses, to see that it notices.
+const (
+	corrupt fault = "corrupt" // it sends a wrong byte
+	leak    fault = "leak"    // it leaves a descriptor open
+	hang    fault = "hang"    // it never ends
+)
+
+var faults = []fault{kill, freeze, reset, pause, refuse, stall, abort, hiccup, cancel, isolate, leave, dawdle, shirk}
+
+func (f fault) harmless() bool { return f == pause || f == hiccup || f == dawdle }
+func (f fault) twoEnded() bool { return f == reset || f == stall || f == refuse }
+
+// betweenCalls reports whether the fault is the program's own doing, and so cannot come within a call.
+func (f fault) betweenCalls() bool {
+	return f == leave || f == shirk || f == dawdle || f == corrupt || f == leak || f == hang
+}
+
+// A stage is a part of a rank's life. Each round of traffic is one.
+type stage int
+
+const rounds = 4
+
+const (
+	meeting stage = iota
+	discovering
+	exchanging
+	allocating
+	firstRound
+	lastRound = firstRound + rounds - 1
+	closing   = lastRound + 1
+	closed    = closing + 1
+)
+
+func (s stage) String() string {
+	if s >= firstRound && s <= lastRound {
+		return "traffic"
+	}
+	return map[stage]string{
+		meeting: "meeting", discovering: "New", exchanging: "Exchange", allocating: "windows", closing: "Close", closed: "after Close",
+	}[s]
+}
+
+// A trial is one case of the campaign. All of it follows from the seed, but for the system's timing.
+type trial struct {
+	Seed         uint64
+	Device       device.Kind
+	Ranks, Hosts int
+	Deadline     time.Duration // for the faults that only a deadline reveals
+
+	Fault  fault
+	Victim int
+	Stage  stage
+	Delay  time.Duration // from the stage's start to the fault
+	Length time.Duration // of a pause or hiccup
+	Pick   int           // chooses a connection or a system call
+	Wakes  bool          // a frozen victim goes on at the end, and is not killed
+	Shrink bool          // the survivors go on without the victim
+}
+
+// newTrial deals the faults out in turn, and draws the rest.
+func newTrial(seed uint64, among []fault, kind device.Kind, mostRanks int, deadline time.Duration) trial {
+	random := rand.New(rand.NewPCG(seed, 0))
+	c := trial{
+		Seed: seed, Device: kind, Deadline: deadline, Fault: among[seed%uint64(len(among))],
+		Ranks: 2 + random.IntN(mostRanks-1), Pick: random.IntN(1 << 20), Wakes: random.IntN(2) == 0,
+		Delay: spread(random, 20*time.Microsecond, 20*time.Millisecond), Length: spread(random, time.Millisecond, 300*time.Millisecond),
+	}
+	if kind == device.CUDA {
+		c.Delay *= 5 // ranks take turns on a GPU
+	}
+	c.Hosts, c.Victim = []int{1, 2, c.Ranks}[random.IntN(3)], random.IntN(c.Ranks)
+	c.Shrink = (c.Fault == kill || c.Fault == freeze) && random.IntN(2) == 0
+
+	first, last := meeting, closing
+	switch c.Fault {
+	case abort, leave:
+		first = exchanging // it needs a transport
+	case dawdle, shirk:
+		first, last = allocating, lastRound // set-up has a deadline of its own
+	case isolate:
+		first = firstRound + 1 // no connection is made later
+	case refuse:
+		c.Pick, last = int(seed)/len(among), firstRound // each call in turn, while some are still to come
+	}
+	c.Stage = first + stage(random.IntN(int(last-first)+1))
+	return c
+}
+
+// spread draws evenly from the orders of magnitude.
+func spread(random *rand.Rand, least, most time.Duration) time.Duration {
+	return time.Duration(float64(least) * math.Pow(float64(most)/float64(least), random.Float64()))
+}
+
+// needsDeadline reports whether the ranks get Deadline as their Timeout. All others get one that outlasts
+// the trial, so that whatever only a deadline would end is a hang.
+func (c *trial) needsDeadline() bool {
+	switch c.Fault {
+	case freeze, isolate, dawdle, reset, stall, refuse:
+		return true
+	case kill, cancel:
+		return c.Stage == meeting // nobody can tell such a rank from one that has yet to start
+	}
+	return false
+}
+
+func (c *trial) String() string {
+	what := string(c.Fault)
+	if c.Fault == refuse {
+		what += " " + refusable[c.Pick%len(refusable)].name
+	}
+	return fmt.Sprintf("seed %d: %s on rank %d of %d on %d host(s), %v into stage %d (%v)",
+		c.Seed, what, c.Victim, c.Ranks, c.Hosts, c.Delay.Round(time.Microsecond), c.Stage, c.Stage)
+}
