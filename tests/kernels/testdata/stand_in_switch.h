@@ -7,7 +7,7 @@
 
 #include <multipeer/detail/platform.cuh>
 
-namespace multipeer::collective {
+namespace multipeer {
 enum class Op : uint32_t;
 }
 
