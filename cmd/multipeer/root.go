@@ -43,6 +43,7 @@ func (a *app) rootCommand() *cobra.Command {
 	root.PersistentFlags().BoolVar(&a.launched, launchedFlag, false, "")
 	root.PersistentFlags().Lookup(launchedFlag).Hidden = true
 	root.AddCommand(a.checkCommand(), a.benchCommand(), a.runCommand(), a.topoCommand(), a.planCommand(), a.doctorCommand())
+	addCompletions(root)
 	return root
 }
 
