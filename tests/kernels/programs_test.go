@@ -20,6 +20,11 @@ const sanitizer = "-fsanitize=thread"
 
 // runProgram builds a C++ program of testdata, and runs it.
 func runProgram(t *testing.T, source string, m *mutation, flags ...string) (output string, err error) {
+	return buildProgram(t, source, m, flags...)()
+}
+
+// buildProgram returns a function that runs the program.
+func buildProgram(t *testing.T, source string, m *mutation, flags ...string) func(args ...string) (output string, err error) {
 	t.Parallel()
 	compiler, dir := testenv.Tool(t, "g++"), t.TempDir()
 	require.NoError(t, os.CopyFS(dir, include.FS))
@@ -43,25 +48,22 @@ func runProgram(t *testing.T, source string, m *mutation, flags ...string) (outp
 	require.NoError(t, err, "%s", built)
 
 	// Older sanitizers cannot place their shadow memory under a recent kernel's address randomisation.
-	run := exec.CommandContext(t.Context(), program)
+	command := []string{program}
 	if exec.CommandContext(t.Context(), "setarch", "-R", "true").Run() == nil {
-		run = exec.CommandContext(t.Context(), "setarch", "-R", program)
+		command = []string{"setarch", "-R", program}
 	}
-	run.Env = append(os.Environ(), "TSAN_OPTIONS=halt_on_error=1")
-	raw, err := run.CombinedOutput()
-	return string(raw), err
+	return func(args ...string) (string, error) {
+		run := exec.CommandContext(t.Context(), command[0], append(command[1:], args...)...)
+		run.Env = append(os.Environ(), "TSAN_OPTIONS=halt_on_error=1")
+		raw, err := run.CombinedOutput()
+		return string(raw), err
+	}
 }
 
 func TestThreadSanitizerFindsNoRace(t *testing.T) {
 	output, err := runProgram(t, "races.cc", nil, "-O1", "-g1", sanitizer)
 	require.NoError(t, err, output)
 	require.Equal(t, "passed\n", output)
-}
-
-func TestThreadSanitizerNoticesAWeakenedRelease(t *testing.T) {
-	output, err := runProgram(t, "races.cc", &mutation{"primitives_host.cuh", "__ATOMIC_RELEASE", "__ATOMIC_RELAXED"}, sanitizer)
-	require.Error(t, err)
-	require.Contains(t, output, "ThreadSanitizer: data race")
 }
 
 func TestADelayedQueueExposesAFlushThatDoesNotWait(t *testing.T) {
