@@ -1,0 +1,66 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_go//go:def.bzl", "go_binary", "go_library")
+
+cc_library(
+    name = "headers",
+    hdrs = glob(["include/*.h"]),
+    includes = ["include"],
+    visibility = ["//visibility:public"],
+)
+
+go_library(
+    name = "capi_lib",
+    srcs = [
+        "bootstrap.go",
+        "bridge.c",
+        "bridge.h",
+        "calls.go",
+        "collective.go",
+        "context.go",
+        "convert.go",
+        "describe.go",
+        "device.go",
+        "dlpack.c",
+        "dlpack.go",
+        "environment.go",
+        "experts.go",
+        "guard.go",
+        "main.go",
+        "ncclnet.go",
+        "ncclnet_abi.h",
+        "ncclnet_comm.cc",
+        "ncclnet_comm.h",
+        "ncclnet_log.h",
+        "ncclnet_tables.cc",
+        "objects.go",
+        "team.go",
+        "transport.go",
+        "window.go",
+    ],
+    cdeps = [":headers"],
+    cgo = True,
+    cxxopts = ["-std=c++17"],
+    embedsrcs = [
+        "include/multipeer.h",
+        "include/multipeer_collective.h",
+    ],
+    importpath = "github.com/multipeer/multipeer/capi",
+    visibility = ["//visibility:private"],
+    deps = [
+        "//bootstrap",
+        "//collective",
+        "//device",
+        "//internal/control",
+        "//internal/mesh",
+        "//internal/ncclnet",
+        "//topology",
+        "//transport",
+    ],
+)
+
+go_binary(
+    name = "multipeer",
+    embed = [":capi_lib"],
+    linkmode = "c-shared",
+    visibility = ["//visibility:public"],
+)

@@ -1,0 +1,37 @@
+load("@rules_go//go:def.bzl", "go_library")
+
+go_library(
+    name = "ibgda",
+    srcs = [
+        "choose.go",
+        "connect.go",
+        "direct.go",
+        "ibgda.go",
+        "link.go",
+        "mappings.go",
+        "meeting.go",
+        "network.go",
+        "options.go",
+        "poller.go",
+        "port.go",
+        "proxy.go",
+        "relay.go",
+        "trial.go",
+    ],
+    importpath = "github.com/multipeer/multipeer/ibgda",
+    visibility = ["//visibility:public"],
+    deps = [
+        "//device",
+        "//internal/blame",
+        "//internal/driver",
+        "//internal/env",
+        "//internal/ibverbs",
+        "//internal/layout",
+        "//internal/mlx5",
+        "//internal/probe",
+        "//internal/queue",
+        "//internal/remedy",
+        "//internal/subtransport",
+        "//topology",
+    ],
+)

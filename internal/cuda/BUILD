@@ -1,0 +1,17 @@
+load("@rules_go//go:def.bzl", "go_library")
+
+go_library(
+    name = "cuda",
+    srcs = [
+        "cuda.go",
+        "error.go",
+        "hot.go",
+        "types.go",
+    ],
+    importpath = "github.com/multipeer/multipeer/internal/cuda",
+    visibility = ["//:__subpackages__"],
+    deps = [
+        "//internal/dl",
+        "@com_github_ebitengine_purego//:purego",
+    ],
+)

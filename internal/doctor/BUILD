@@ -1,0 +1,22 @@
+load("@rules_go//go:def.bzl", "go_library")
+
+go_library(
+    name = "doctor",
+    srcs = [
+        "doctor.go",
+        "needs.go",
+        "rdma.go",
+        "slow.go",
+    ],
+    importpath = "github.com/multipeer/multipeer/internal/doctor",
+    visibility = ["//:__subpackages__"],
+    deps = [
+        "//ibgda",
+        "//internal/cudadev",
+        "//internal/ibverbs",
+        "//internal/probe",
+        "//internal/remedy",
+        "//mnnvl",
+        "//topology",
+    ],
+)

@@ -1,0 +1,12 @@
+load("@rules_go//go:def.bzl", "go_library")
+
+go_library(
+    name = "env",
+    srcs = [
+        "env.go",
+        "log.go",
+        "names.go",
+    ],
+    importpath = "github.com/multipeer/multipeer/internal/env",
+    visibility = ["//:__subpackages__"],
+)

@@ -1,0 +1,26 @@
+load("@rules_go//go:def.bzl", "go_library")
+
+go_library(
+    name = "flow",
+    srcs = [
+        "conn.go",
+        "dial.go",
+        "engine.go",
+        "flow.go",
+        "frame.go",
+        "listen.go",
+        "pump.go",
+        "sockets.go",
+        "sys.go",
+    ],
+    importpath = "github.com/multipeer/multipeer/internal/flow",
+    visibility = ["//:__subpackages__"],
+    deps = [
+        "//internal/blame",
+        "//internal/netaddr",
+        "//internal/wire",
+        "@org_golang_x_sync//errgroup",
+        "@org_golang_x_sys//cpu",
+        "@org_golang_x_sys//unix",
+    ],
+)

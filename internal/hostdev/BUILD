@@ -1,0 +1,27 @@
+load("@rules_go//go:def.bzl", "go_library")
+
+go_library(
+    name = "hostdev",
+    srcs = [
+        "borrow.go",
+        "cgo.go",
+        "compile.go",
+        "device.go",
+        "memory.go",
+        "module.go",
+        "multicast.go",
+        "nocgo.go",
+        "rdma.go",
+        "scan.go",
+        "stream.go",
+    ],
+    importpath = "github.com/multipeer/multipeer/internal/hostdev",
+    visibility = ["//:__subpackages__"],
+    deps = [
+        "//internal/buildcache",
+        "//internal/dl",
+        "//internal/driver",
+        "@com_github_ebitengine_purego//:purego",
+        "@org_golang_x_sys//unix",
+    ],
+)

@@ -1,0 +1,16 @@
+load("@rules_go//go:def.bzl", "go_library")
+
+go_library(
+    name = "launch",
+    srcs = [
+        "job.go",
+        "mps.go",
+        "supervisor.go",
+    ],
+    importpath = "github.com/multipeer/multipeer/internal/launch",
+    visibility = ["//:__subpackages__"],
+    deps = [
+        "//internal/env",
+        "@org_golang_x_sys//unix",
+    ],
+)

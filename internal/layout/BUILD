@@ -1,0 +1,15 @@
+load("@rules_go//go:def.bzl", "go_library")
+
+go_library(
+    name = "layout",
+    srcs = [
+        "board.go",
+        "counters.go",
+        "hostpage.go",
+        "layout.go",
+        "queue.go",
+        "shape.go",
+    ],
+    importpath = "github.com/multipeer/multipeer/internal/layout",
+    visibility = ["//:__subpackages__"],
+)

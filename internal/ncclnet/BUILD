@@ -1,0 +1,26 @@
+load("@rules_go//go:def.bzl", "go_library")
+
+go_library(
+    name = "ncclnet",
+    srcs = [
+        "carrier.go",
+        "comm.go",
+        "connect.go",
+        "devices.go",
+        "handle.go",
+        "mailbox.go",
+        "ncclnet.go",
+    ],
+    importpath = "github.com/multipeer/multipeer/internal/ncclnet",
+    visibility = ["//:__subpackages__"],
+    deps = [
+        "//internal/env",
+        "//internal/flow",
+        "//internal/namefilter",
+        "//internal/netaddr",
+        "//internal/queue",
+        "//internal/sysfs",
+        "//socket",
+        "@org_golang_x_sys//unix",
+    ],
+)

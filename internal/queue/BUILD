@@ -1,0 +1,18 @@
+load("@rules_go//go:def.bzl", "go_library")
+
+go_library(
+    name = "queue",
+    srcs = [
+        "memory.go",
+        "pacer.go",
+        "request.go",
+        "ring.go",
+    ],
+    importpath = "github.com/multipeer/multipeer/internal/queue",
+    visibility = ["//:__subpackages__"],
+    deps = [
+        "//device",
+        "//internal/layout",
+        "@org_golang_x_sys//unix",
+    ],
+)

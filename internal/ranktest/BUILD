@@ -1,0 +1,23 @@
+load("@rules_go//go:def.bzl", "go_library")
+
+go_library(
+    name = "ranktest",
+    srcs = [
+        "leak.go",
+        "paths.go",
+        "process.go",
+        "ranktest.go",
+    ],
+    importpath = "github.com/multipeer/multipeer/internal/ranktest",
+    visibility = ["//:__subpackages__"],
+    deps = [
+        "//bootstrap",
+        "//device",
+        "//internal/env",
+        "//internal/testenv",
+        "//topology",
+        "//transport",
+        "@com_github_stretchr_testify//require",
+        "@org_uber_go_goleak//:goleak",
+    ],
+)

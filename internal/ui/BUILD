@@ -1,0 +1,12 @@
+load("@rules_go//go:def.bzl", "go_library")
+
+go_library(
+    name = "ui",
+    srcs = [
+        "table.go",
+        "ui.go",
+    ],
+    importpath = "github.com/multipeer/multipeer/internal/ui",
+    visibility = ["//:__subpackages__"],
+    deps = ["@org_golang_x_term//:term"],
+)

@@ -1,0 +1,13 @@
+load("@rules_go//go:def.bzl", "go_library")
+
+go_library(
+    name = "wire",
+    srcs = [
+        "conn.go",
+        "dial.go",
+        "gate.go",
+        "greeting.go",
+    ],
+    importpath = "github.com/multipeer/multipeer/internal/wire",
+    visibility = ["//:__subpackages__"],
+)
