@@ -1,0 +1,56 @@
+"""Connects GPU ranks, and gives kernels one handle for all peers.
+
+    with multipeer.Transport.from_env() as t:
+        x = torch.from_dlpack(t.new_window(4096).array("float32"))
+        multipeer.Communicator(t.world).all_reduce(x)
+
+Importing loads nothing. The first transport loads the library, which does not survive fork.
+"""
+
+from ._collective import Communicator
+from ._config import Config
+from ._errors import (
+    BadArgumentError,
+    ClosedError,
+    DeadlineError,
+    Error,
+    FaultError,
+    ForkedError,
+    NoLauncherError,
+    NotResidentError,
+    NotSupportedError,
+)
+from ._experts import Experts, Routing
+from ._handle import Handle
+from ._kernel import Kernel, Module
+from ._library import include_dir, library_path
+from ._stream import Stream
+from ._team import Team
+from ._transport import Transport
+from ._window import Array, Window
+
+__all__ = [
+    "Array",
+    "BadArgumentError",
+    "ClosedError",
+    "Communicator",
+    "Config",
+    "DeadlineError",
+    "Error",
+    "Experts",
+    "FaultError",
+    "ForkedError",
+    "Handle",
+    "Kernel",
+    "Module",
+    "NoLauncherError",
+    "NotResidentError",
+    "NotSupportedError",
+    "Routing",
+    "Stream",
+    "Team",
+    "Transport",
+    "Window",
+    "include_dir",
+    "library_path",
+]

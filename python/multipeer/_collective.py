@@ -1,0 +1,139 @@
+"""Collectives on a stream."""
+
+import math
+from ctypes import byref
+from typing import Any, Literal
+
+from . import _abi
+from ._dlpack import Buffer, Span
+from ._errors import BadArgumentError
+from ._handle import Handle, fetch
+from ._library import Function, lib, new
+from ._memory import need_bytes
+from ._team import Team
+from ._waiting import wait
+
+Op = Literal["sum", "min", "max"]
+
+
+class Communicator:
+    """Runs the collectives of one team.
+
+    All members make the same calls in the same order, with arrays that lie at the same places of
+    the same windows. A rank's calls must follow one another, as on one stream.
+    """
+
+    def __init__(self, team: Team, *, blocks: int = 0) -> None:
+        """Is collective over the whole job, and each rank gives its own team.
+
+        `blocks` is the most that a call takes from the rank's other kernels; 0 is the default.
+        """
+        options = byref(_abi.CommunicatorOptions(blocks=blocks))
+        self.team = team
+        self._rank = team._rank
+        self._id = wait(lambda context: new(lib.mp_communicator_new, context, team._id, options))
+        self.lanes: int = lib.mp_communicator_lanes(self._id)
+        """How many independent sequences of collectives a kernel can run."""
+
+    def close(self) -> None:
+        """Is collective over the whole job. It may be left to the transport's end."""
+        self._rank.streams.note_current()
+        wait(lambda context: lib.mp_communicator_close(context, self._id))
+
+    def handle(self) -> Handle:
+        """Returns the multipeer::collective::Communicator for a kernel."""
+        return fetch(lib.mp_communicator_handle, self._id, _abi.COMMUNICATOR_BYTES)
+
+    def _pair(self, dst: Buffer, src: Buffer | None, *dtypes: str) -> tuple[Span, Span]:
+        memory = self._rank.memory
+        to = memory.output("dst", dst, *dtypes)
+        return to, to if src is None else memory.input("src", src, to.dtype)
+
+    def _queue(self, function: Function, stream: object, to: Span, src: Span, *args: Any) -> None:
+        places = self._rank.memory.place("dst", to), self._rank.memory.place("src", src)
+        self._rank.streams.queue(stream, lambda s: function(self._id, s, *places, *args))
+
+    def _reduce(self, function: Function, stream: object, to: Span, src: Span, op: Op) -> None:
+        how = _abi.TYPES.index(to.dtype), _abi.enum("op", _abi.OPS, op)
+        self._queue(function, stream, to, src, to.elements, *how)
+
+    def barrier(self, *, stream: object = None) -> None:
+        """Makes what each member queued before it visible to what follows it on any."""
+        self._rank.streams.queue(stream, lambda s: lib.mp_communicator_barrier(self._id, s))
+
+    def broadcast(
+        self, dst: Buffer, src: Buffer | None = None, *, root: int, stream: object = None
+    ) -> None:
+        """Copies the root's src, or else its dst, to every member's dst."""
+        to, source = self._pair(dst, src)
+        need_bytes("src", source, to.nbytes)
+        self._queue(lib.mp_communicator_broadcast, stream, to, source, to.nbytes, root)
+
+    def all_gather(self, dst: Buffer, src: Buffer, *, stream: object = None) -> None:
+        """Copies each member's src to its piece of every dst. src may be the rank's own piece."""
+        to, source = self._pair(dst, src)
+        need_bytes("dst", to, source.nbytes * self.team.size)
+        self._queue(lib.mp_communicator_all_gather, stream, to, source, source.nbytes)
+
+    def all_to_all(self, dst: Buffer, src: Buffer | None = None, *, stream: object = None) -> None:
+        """Copies piece j of member i's src, or else its dst, to piece i of member j's dst."""
+        to, source = self._pair(dst, src)
+        need_bytes("src", source, to.nbytes)
+        if to.elements % self.team.size:
+            raise BadArgumentError(f"{to.elements} elements make no {self.team.size} equal pieces")
+        piece = to.nbytes // self.team.size
+        self._queue(lib.mp_communicator_all_to_all, stream, to, source, piece)
+
+    def all_reduce(
+        self, dst: Buffer, src: Buffer | None = None, *, op: Op = "sum", stream: object = None
+    ) -> None:
+        """Reduces the members' src, or else their dst, into every dst, with the same bits."""
+        to, source = self._pair(dst, src, *_abi.TYPES)
+        need_bytes("src", source, to.nbytes)
+        self._reduce(lib.mp_communicator_all_reduce, stream, to, source, op)
+
+    def reduce_scatter(
+        self, dst: Buffer, src: Buffer, *, op: Op = "sum", stream: object = None
+    ) -> None:
+        """Reduces piece i of every src into member i's dst, which may be the rank's own piece."""
+        to, source = self._pair(dst, src, *_abi.TYPES)
+        need_bytes("src", source, to.nbytes * self.team.size)
+        self._reduce(lib.mp_communicator_reduce_scatter, stream, to, source, op)
+
+    def all_to_all_v(
+        self,
+        dst: Buffer,
+        src: Buffer,
+        send: Buffer,
+        received: Buffer,
+        *,
+        status: Buffer | None = None,
+        stream: object = None,
+    ) -> None:
+        """Sends member j the next send[j] rows of src, and sets received[j] to the rows from it.
+
+        Rows lie end to end in the order of ranks. The counts are int64 on the device, and are read
+        when the call runs. If a member's dst is too short no data moves, and on all members the one
+        int32 of `status` becomes non-zero; with no `status` the transport fails.
+        """
+        memory, (to, source) = self._rank.memory, self._pair(dst, src)
+        if not to.shape or not source.shape or to.shape[1:] != source.shape[1:]:
+            raise BadArgumentError(f"shapes {to.shape} and {source.shape} have no rows alike")
+        loose = [
+            memory.input("send", send, "int64", "uint64"),
+            memory.output("received", received, "int64", "uint64"),
+        ]
+        need_bytes("send", loose[0], 8 * self.team.size)
+        need_bytes("received", loose[1], 8 * self.team.size)
+        row = math.prod(to.shape[1:]) * to.itemsize
+        counts = _abi.Counts(
+            send=loose[0].ptr, received=loose[1].ptr, element_bytes=row, capacity=to.shape[0]
+        )
+        if status is not None:
+            loose.append(memory.output("status", status, "int32", "uint32"))
+            need_bytes("status", loose[2], 4)
+            counts.status = loose[2].ptr
+        args = memory.place("dst", to), memory.place("src", source), byref(counts)
+        self._rank.streams.queue(
+            stream, lambda s: lib.mp_communicator_all_to_all_v(self._id, s, *args), *loose
+        )

@@ -1,0 +1,54 @@
+"""The exceptions, and the results of multipeer.h that they stand for."""
+
+
+class Error(Exception):
+    """A call has failed. `Transport.check` tells whether the transport still works."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+        """The rank at fault, if there is one."""
+
+
+class BadArgumentError(Error, ValueError):
+    """An argument was refused, and nothing was done."""
+
+
+class ClosedError(Error):
+    """The object has been closed or freed."""
+
+
+class FaultError(Error):
+    """A rank has failed the job for good."""
+
+
+class DeadlineError(Error, TimeoutError):
+    """The call, or a step of set-up, passed its deadline."""
+
+
+class NotSupportedError(Error):
+    """A driver, tool or capability is missing."""
+
+
+class NoLauncherError(Error):
+    """The process is no rank of a job."""
+
+
+class NotResidentError(Error):
+    """The grid's blocks cannot all run at once."""
+
+
+class ForkedError(Error):
+    """The process is a child of the one that loaded the library."""
+
+
+BY_RESULT: dict[int, type[Error]] = {
+    2: BadArgumentError,
+    3: ClosedError,
+    4: FaultError,
+    5: DeadlineError,
+    7: NotSupportedError,
+    8: NoLauncherError,
+    10: NotResidentError,
+    11: ForkedError,
+}

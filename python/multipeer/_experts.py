@@ -1,0 +1,123 @@
+"""The tokens of a mixture-of-experts layer."""
+
+import ctypes
+from typing import NamedTuple
+
+from . import _abi
+from ._collective import Communicator
+from ._dlpack import Buffer
+from ._errors import BadArgumentError
+from ._library import lib, new
+from ._memory import need_bytes
+from ._waiting import wait
+from ._window import Window
+
+# NumPy has no bfloat16, so its rows are given as their bits.
+_ROW_TYPES = ("bfloat16", "uint16")
+
+
+class Routing(NamedTuple):
+    """The outcome of a dispatch."""
+
+    status: int
+    """The same on all members. Unless it is 0 no token has moved: an id was bad, or see needed."""
+    sent: int
+    received: int
+    assignments: int
+    needed: int
+    """The least capacity that holds this batch."""
+
+
+class Experts:
+    """Moves tokens to their experts and back. A row is `hidden` values of bfloat16.
+
+    1. `dispatch` fills `received`, `offsets` and `rows`.
+    2. Your kernels run local expert i on assignments offsets[i] to offsets[i + 1] - 1. Assignment
+       a takes received[rows[a]], and gives outputs[a].
+    3. `combine` sums each token's outputs by their weights.
+
+    The four buffers are windows, and the other two hold 32-bit integers.
+    """
+
+    def __init__(
+        self,
+        communicator: Communicator,
+        *,
+        experts: int,
+        top_k: int,
+        hidden: int,
+        tokens: int,
+        capacity: int = 0,
+    ) -> None:
+        """Is collective over the whole job.
+
+        `experts` counts those of all members, `tokens` is the most that a rank gives to one
+        dispatch, and `capacity` the most assignments to one rank's experts.
+        """
+        options = _abi.ExpertOptions(
+            experts=experts, top_k=top_k, hidden=hidden, tokens=tokens, capacity=capacity
+        )
+        self._rank = rank = communicator._rank
+        self._id = layer = wait(
+            lambda context: new(
+                lib.mp_experts_new, context, communicator._id, ctypes.byref(options)
+            )
+        )
+        self._top_k, self._hidden = top_k, hidden
+        self._dispatched: int | None = None
+
+        first, count = ctypes.c_int(), ctypes.c_int()
+        lib.mp_experts_local(layer, ctypes.byref(first), ctypes.byref(count))
+        self.local = range(first.value, first.value + count.value)
+        """This rank's experts."""
+        self.received = Window(rank, lib.mp_experts_received(layer))._listed()
+        self.offsets = Window(rank, lib.mp_experts_offsets(layer))._listed()
+        self.rows = Window(rank, lib.mp_experts_rows(layer))._listed()
+        self.outputs = Window(rank, lib.mp_experts_outputs(layer))._listed()
+        self._routing = Window(rank, lib.mp_experts_routing(layer))
+
+    def close(self) -> None:
+        """Is collective, and needs the buffers' arrays gone. It may be left to the transport."""
+        self._rank.streams.note_current()
+        wait(lambda context: lib.mp_experts_close(context, self._id))
+        for window in (self.received, self.offsets, self.rows, self.outputs):
+            self._rank.memory.remove(window._id)
+
+    def dispatch(
+        self, tokens: Buffer, ids: Buffer, weights: Buffer, *, stream: object = None
+    ) -> None:
+        """Sends rows, which lie in a window and may be none, to the ranks of their experts.
+
+        Each row has top_k int64 in `ids`, where -1 masks a choice, and top_k float32 in `weights`.
+        """
+        memory = self._rank.memory
+        rows = memory.input("tokens", tokens, *_ROW_TYPES)
+        if rows.shape[1:] != (self._hidden,):
+            raise BadArgumentError(f"tokens has shape {rows.shape}: give (n, {self._hidden})")
+        count = rows.shape[0]
+        chosen = memory.input("ids", ids, "int64")
+        shares = memory.input("weights", weights, "float32")
+        need_bytes("ids", chosen, 8 * count * self._top_k)
+        need_bytes("weights", shares, 4 * count * self._top_k)
+        place = memory.place("tokens", rows) if count else _abi.Place(self.outputs._id, 0)
+        args = place, count, chosen.ptr, shares.ptr
+        self._rank.streams.queue(
+            stream, lambda s: lib.mp_experts_dispatch(self._id, s, *args), chosen, shares
+        )
+        self._dispatched = count
+
+    def combine(self, dst: Buffer, *, stream: object = None) -> None:
+        """Writes a row of dst, which is any array, for each token of the last dispatch."""
+        if self._dispatched is None:
+            raise BadArgumentError("nothing has been dispatched")
+        to = self._rank.memory.output("dst", dst, *_ROW_TYPES)
+        need_bytes("dst", to, 2 * self._dispatched * self._hidden)
+        ptr = to.ptr if to.nbytes else self.outputs.ptr  # an empty array may have no address
+        self._rank.streams.queue(stream, lambda s: lib.mp_experts_combine(self._id, s, ptr), to)
+
+    def routing(self, *, stream: object = None) -> Routing:
+        """Waits for the stream, and returns the outcome of the last dispatch."""
+        self._rank.streams.resolve(stream).sync()
+        raw = _abi.Routing()
+        lib.mp_device_read(self._rank.id, ctypes.byref(raw), self._routing.ptr, ctypes.sizeof(raw))
+        return Routing(*(getattr(raw, field) for field in Routing._fields))

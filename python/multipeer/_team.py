@@ -1,0 +1,152 @@
+"""Teams, and their calls on a stream."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from . import _abi
+from ._config import int_array
+from ._dlpack import Buffer, Span
+from ._handle import Handle, fetch
+from ._library import Function, lib, new
+from ._memory import need_bytes
+from ._rank import Rank
+from ._waiting import wait
+
+Compare = Literal["at_least", "at_most", "above", "below", "equal", "not_equal"]
+
+
+class Team:
+    """Some of a job's ranks, numbered from 0. `Transport.world` has them all.
+
+    The calls from `put` on need `Transport.enable_calls`. Each is the device call of the same name,
+    so a kernel may be at its other end.
+    """
+
+    def __init__(self, rank: Rank, team: int) -> None:
+        self._rank, self._id = rank, team
+        self.rank: int = lib.mp_team_rank(team)
+        self.size: int = lib.mp_team_size(team)
+        self.members: tuple[int, ...] = tuple(
+            lib.mp_team_to_world(team, member) for member in range(self.size)
+        )
+        """Each member's rank in the whole job."""
+
+    def _sub(self, team: int) -> "Team | None":
+        return Team(self._rank, team) if team else None
+
+    def subset(self, ranks: Sequence[int]) -> "Team | None":
+        """Returns the team of these members in this order, or None if this rank is not one."""
+        return self._sub(new(lib.mp_team_subset, self._id, int_array(ranks), len(ranks)))
+
+    def domain(self) -> "Team":
+        """Returns the members in this rank's NVL domain, which all map each other."""
+        return Team(self._rank, new(lib.mp_team_domain, self._id))
+
+    def split(self, colour: int, key: int = 0) -> "Team | None":
+        """Returns the members that give the same colour, by key; None for a negative colour.
+
+        It is collective over the whole job.
+        """
+        team = wait(lambda context: new(lib.mp_team_split, context, self._id, colour, key))
+        return self._sub(team)
+
+    def free(self) -> None:
+        lib.mp_team_free(self._id)
+
+    def device_handle(self) -> Handle:
+        """Returns the multipeer::Handle for a kernel, in this team's numbers."""
+        return fetch(lib.mp_team_device_handle, self._id, _abi.HANDLE_BYTES)
+
+    def _queue(
+        self, function: Function, stream: object, *args: Any, loose: Sequence[Span] = ()
+    ) -> None:
+        self._rank.streams.queue(stream, lambda s: function(self._id, s, *args), *loose)
+
+    def _move(self, dst: Buffer, src: Buffer) -> tuple[_abi.Place, _abi.Place, int]:
+        memory = self._rank.memory
+        to, source = memory.output("dst", dst), memory.input("src", src)
+        need_bytes("dst", to, source.nbytes)
+        return memory.place("dst", to), memory.place("src", source), source.nbytes
+
+    def put(
+        self, peer: int, dst: Buffer, src: Buffer, *, channel: int = 0, stream: object = None
+    ) -> None:
+        """Copies src to where dst lies in the peer's part of its window.
+
+        The peer sees it after a later signal or message of the channel, a flush or a barrier.
+        """
+        self._queue(lib.mp_put, stream, peer, channel, *self._move(dst, src))
+
+    def get(
+        self, peer: int, dst: Buffer, src: Buffer, *, channel: int = 0, stream: object = None
+    ) -> None:
+        """Copies from where src lies in the peer's part of its window to dst."""
+        self._queue(lib.mp_get, stream, peer, channel, *self._move(dst, src))
+
+    def flush(self, *, stream: object = None) -> None:
+        """Waits until earlier puts are visible at all peers."""
+        self._queue(lib.mp_flush, stream)
+
+    def barrier(self, id: int = 0, *, stream: object = None) -> None:
+        """Waits until all members have reached it. Each then sees the others' earlier work."""
+        self._queue(lib.mp_barrier, stream, id)
+
+    def signal(
+        self,
+        peer: int,
+        slot: int,
+        value: int,
+        *,
+        add: bool = False,
+        channel: int = 0,
+        stream: object = None,
+    ) -> None:
+        """Sets one of the peer's signals, or adds to it, after the channel's earlier calls."""
+        self._queue(lib.mp_signal, stream, peer, channel, slot, value, add)
+
+    def wait(
+        self,
+        peer: int,
+        slot: int,
+        value: int,
+        *,
+        compare: Compare = "at_least",
+        stream: object = None,
+    ) -> None:
+        """Waits until a signal from the peer compares so with the value."""
+        how = _abi.enum("comparison", _abi.COMPARES, compare)
+        self._queue(lib.mp_wait, stream, peer, slot, how, value)
+
+    def consume(self, peer: int, slot: int, count: int = 1, *, stream: object = None) -> None:
+        """Waits until the peer has added `count` more to a signal than has been consumed."""
+        self._queue(lib.mp_consume, stream, peer, slot, count)
+
+    def send(
+        self, peer: int, src: Buffer, *, channel: int = 0, channels: int = 1, stream: object = None
+    ) -> None:
+        """Sends any array, cut over `channels` channels from `channel` on."""
+        out = self._rank.memory.input("src", src)
+        self._queue(lib.mp_send, stream, peer, channel, channels, out.ptr, out.nbytes, loose=[out])
+
+    def recv(
+        self, peer: int, dst: Buffer, *, channel: int = 0, channels: int = 1, stream: object = None
+    ) -> None:
+        """Receives the next message, which must have as many bytes as dst."""
+        to = self._rank.memory.output("dst", dst)
+        self._queue(lib.mp_recv, stream, peer, channel, channels, to.ptr, to.nbytes, loose=[to])
+
+    def send_recv(
+        self,
+        to: int,
+        src: Buffer,
+        from_: int,
+        dst: Buffer,
+        *,
+        channel: int = 0,
+        channels: int = 1,
+        stream: object = None,
+    ) -> None:
+        """Sends and receives at once. A ring of these never deadlocks."""
+        out, into = self._rank.memory.input("src", src), self._rank.memory.output("dst", dst)
+        args = (to, from_, channel, channels, out.ptr, out.nbytes, into.ptr, into.nbytes)
+        self._queue(lib.mp_send_recv, stream, *args, loose=[out, into])

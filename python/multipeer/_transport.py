@@ -1,0 +1,238 @@
+"""The transport: a rank's connections to all its peers."""
+
+import atexit
+import contextlib
+import ctypes
+import importlib
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from . import _abi, _meeting
+from ._config import Config, to_struct
+from ._dlpack import Buffer
+from ._errors import Error
+from ._kernel import Module
+from ._library import lib, new, text
+from ._rank import Rank
+from ._stream import Stream
+from ._team import Team
+from ._waiting import wait
+from ._window import Window
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_open: set["Transport"] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Ends waiting kernels before the process does."""
+    if not lib.forked:
+        with contextlib.ExitStack() as stack:
+            for transport in _open:
+                stack.callback(transport.close)
+
+
+class Transport:
+    """A rank's connections to all its peers. Each `from_` method is collective, and makes one.
+
+    At the end of a `with` block it waits for its streams, raises any failure, and closes. An
+    exception in the block fails the transport on all ranks instead, so that none is left waiting.
+    """
+
+    def __init__(self, transport: int) -> None:
+        self._id, self._rank = transport, Rank(transport)
+        self._given_up = False
+        self.world = Team(self._rank, lib.mp_transport_world(transport))
+        self.rank, self.size = self.world.rank, self.world.size
+        self.gpu = self._rank.memory.gpu
+        """The GPU's ordinal, or None on the host device."""
+        self.nvl_rank: int = lib.mp_transport_nvl_rank(transport)
+        self.nvl_size: int = lib.mp_transport_nvl_size(transport)
+        self.channels: int = lib.mp_transport_channels(transport)
+        self.signals: int = lib.mp_transport_signals(transport)
+        self.barriers: int = lib.mp_transport_barriers(transport)
+        self.buffered_bytes: int = lib.mp_transport_buffered_bytes(transport)
+        """The longest message that can be sent with no receiver."""
+        _open.add(self)
+
+    @staticmethod
+    def from_env(**config: "Unpack[Config]") -> "Transport":
+        """Meets through the launcher: torchrun, mpirun, mpiexec, srun or multipeer run."""
+        return _connect(_meeting.from_env, config)
+
+    @staticmethod
+    def from_all_gather(
+        rank: int, size: int, all_gather: _meeting.AllGather, **config: "Unpack[Config]"
+    ) -> "Transport":
+        """Meets through one call of a function that returns every rank's bytes, as in mpi4py."""
+        return _connect(lambda t: _meeting.from_all_gather(rank, size, all_gather, t), config)
+
+    @staticmethod
+    def from_process_group(group: Any = None, **config: "Unpack[Config]") -> "Transport":
+        """Connects the ranks of a group of torch.distributed, by default of all.
+
+        Once PyTorch has chosen a GPU, that is the default for `gpu`.
+        """
+        torch, dist = map(importlib.import_module, ("torch", "torch.distributed"))
+        rank, size = dist.get_rank(group), dist.get_world_size(group)
+        if torch.cuda.is_initialized():
+            config.setdefault("gpu", torch.cuda.current_device())
+
+        def all_gather(mine: bytes) -> list[bytes]:
+            pieces = [b""] * size
+            dist.all_gather_object(pieces, mine, group)
+            return pieces
+
+        return Transport.from_all_gather(rank, size, all_gather, **config)
+
+    def __enter__(self) -> "Transport":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self not in _open or lib.forked:
+            return
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
+        try:
+            if error is None and not self._given_up:
+                self._rank.streams.sync_all()
+                self.check()
+        except BaseException as late:
+            error = late
+            raise
+        finally:
+            if error is not None:
+                self.abort(repr(error))
+            self.close()
+
+    def close(self) -> None:
+        """Ends the waits of this rank's kernels, and frees all but the memory of live arrays.
+
+        It is not collective, takes ten seconds at most, and may be repeated.
+        """
+        if self not in _open:
+            return
+        with contextlib.suppress(Error):  # a failed GPU refuses even this
+            self._rank.streams.note_current()
+        lib.mp_transport_close(self._id)
+        _open.discard(self)
+        self._rank.streams.release()
+        self._rank.memory.registered.clear()
+
+    def check(self) -> None:
+        """Raises the transport's failure, if it has one. A kernel's shows once that has ended."""
+        lib.mp_transport_err(self._id)
+
+    def abort(self, reason: str) -> None:
+        """Fails the transport on all ranks, with this one at fault."""
+        lib.mp_transport_abort(self._id, reason.encode(errors="replace"))
+        self._given_up = True
+
+    def shrink(self, at_least: int) -> tuple["Transport", list[int]]:
+        """Returns a transport of the ranks that call it, and their old numbers. Close both."""
+        made, survivors = ctypes.c_uint64(), (ctypes.c_int * self.size)()
+        args = self._id, at_least, ctypes.byref(made), survivors
+        wait(lambda context: lib.mp_transport_shrink(context, *args))
+        self._given_up = True
+        shrunk = Transport(made.value)
+        return shrunk, survivors[: shrunk.size]
+
+    def inspect(self) -> dict[str, Any]:
+        """Returns what this rank's kernels wait for, and its counters. It waits for nothing."""
+        report = ctypes.c_char_p()
+        lib.mp_transport_inspect(self._id, ctypes.byref(report))
+        snapshot: dict[str, Any] = json.loads(text(report.value))
+        ctypes.CDLL(None).free(report)
+        return snapshot
+
+    def type(self, peer: int) -> str:
+        """Returns the transport to a peer: self, nvl, ibgda, verbs or tcp."""
+        return text(lib.mp_transport_type(self._id, peer))
+
+    def link(self, peer: int) -> str:
+        """Returns what carries the bytes to a peer."""
+        return text(lib.mp_transport_link(self._id, peer))
+
+    def reason(self, peer: int) -> str:
+        """Says why a peer has its transport, and no better one."""
+        return text(lib.mp_transport_reason(self._id, peer))
+
+    def connected(self, peer: int) -> bool:
+        return bool(lib.mp_transport_connected(self._id, peer) == 1)
+
+    def connect(self, peer: int) -> None:
+        """Connects a network peer that the setting `peers` left out. The peer makes no call."""
+        wait(lambda context: lib.mp_transport_connect(context, self._id, peer))
+
+    def barrier(self, timeout: float | None = None) -> None:
+        """Is collective, between hosts: it waits for no kernel."""
+        wait(lambda context: lib.mp_transport_barrier(context, self._id), timeout)
+
+    def enable_calls(self) -> None:
+        """Loads the kernels of the teams' calls, such as `Team.put`. It is collective."""
+        wait(lambda context: lib.mp_transport_enable_calls(context, self._id))
+
+    def new_window(self, size: int, *, multicast: bool = False) -> Window:
+        """Returns zeroed memory of that many bytes on every rank. It is collective."""
+        make = lib.mp_transport_new_multicast_window if multicast else lib.mp_transport_new_window
+        window = wait(lambda context: new(make, context, self._id, size))
+        return Window(self._rank, window)._listed()
+
+    def register(self, array: Buffer) -> Window:
+        """Makes a window of a GPU array, and holds that until it is freed. It is collective."""
+        span = self._rank.memory.output("array", array)
+        args = self._id, span.ptr, span.nbytes
+        window = wait(lambda context: new(lib.mp_transport_register, context, *args))
+        self._rank.memory.registered[window] = span
+        return Window(self._rank, window, registered=True)._listed()
+
+    def new_stream(self) -> Stream:
+        return self._rank.streams.new()
+
+    def sync(self, stream: object = None, timeout: float | None = None) -> None:
+        """Is `Stream.sync` for any stream, by default the current one."""
+        self._rank.streams.resolve(stream).sync(timeout)
+
+    def compile(
+        self,
+        source: str,
+        *,
+        name: str = "",
+        headers: str | os.PathLike[str] | None = None,
+        defines: Mapping[str, object] | None = None,
+    ) -> Module:
+        """Compiles CUDA C++17 with NVRTC, or for the host device with g++.
+
+        <multipeer/device.cuh> is built in, and `headers` is a folder of further files to include.
+        """
+        macros = [f"{macro}={value}".encode() for macro, value in (defines or {}).items()]
+        program = _abi.Source(
+            text=source.encode(),
+            name=name.encode(),
+            headers=None if headers is None else os.fsencode(headers),
+            defines=(ctypes.c_char_p * (len(macros) + 1))(*macros),
+        )
+        args = self._id, ctypes.byref(program)
+        return Module(self._rank, wait(lambda context: new(lib.mp_device_compile, context, *args)))
+
+
+def _connect(meet: Callable[[float | None], int], config: Config) -> Transport:
+    settings, made = to_struct(config), ctypes.c_uint64()
+    bootstrap = meet(config.get("timeout") or None)
+
+    def connect(context: int) -> None:
+        lib.mp_transport_new(context, bootstrap, ctypes.byref(settings), ctypes.byref(made))
+        lib.mp_transport_exchange(context, made.value)
+
+    try:
+        wait(connect)
+        return Transport(made.value)
+    except BaseException:
+        lib.mp_transport_close(made.value)
+        raise
+    finally:
+        lib.mp_bootstrap_close(bootstrap)

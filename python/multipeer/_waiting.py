@@ -1,0 +1,79 @@
+"""Calls that wait, and that Ctrl-C ends.
+
+Python runs signal handlers on its main thread, and only while that is outside the library.
+"""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from ._abi import NO_TIMEOUT
+from ._errors import BadArgumentError, DeadlineError
+from ._library import lib, new
+
+T = TypeVar("T")
+
+# The longest that a signal waits for its handler, in seconds.
+_TURN = 0.1
+
+
+def nanoseconds(seconds: float | None) -> int:
+    if seconds is None or seconds == math.inf:
+        return NO_TIMEOUT
+    if not seconds >= 0:
+        raise BadArgumentError(f"a timeout of {seconds} s: give 0 or more")
+    return math.ceil(seconds * 1e9)
+
+
+@contextlib.contextmanager
+def _context(timeout: float | None) -> Iterator[int]:
+    context = new(lib.mp_context_new, nanoseconds(timeout))
+    try:
+        yield context
+    finally:
+        lib.mp_context_free(context)
+
+
+def wait(call: Callable[[int], T], timeout: float | None = None) -> T:
+    """Returns call(context). An exception from a signal handler cancels the context."""
+    with _context(timeout) as context:
+        if threading.current_thread() is not threading.main_thread():
+            return call(context)
+        results: list[T] = []
+        errors: list[BaseException] = []
+        done = threading.Event()
+
+        def work() -> None:
+            try:
+                results.append(call(context))
+            except BaseException as error:
+                errors.append(error)
+            done.set()
+
+        threading.Thread(target=work, name="multipeer", daemon=True).start()
+        try:
+            while not done.wait(_TURN):
+                pass
+        except BaseException:
+            lib.mp_context_cancel(context)
+            done.wait()
+            raise
+        if errors:
+            raise errors.pop()  # one that stayed would form a cycle, and hold the caller's arrays
+        return results[0]
+
+
+def poll(call: Callable[[int], None], timeout: float | None) -> None:
+    """Is `wait` for a call that can be cut short and made again, and so needs no thread."""
+    end = math.inf if nanoseconds(timeout) == NO_TIMEOUT else time.monotonic() + (timeout or 0)
+    while True:
+        start = time.monotonic()
+        try:
+            with _context(min(max(end - start, 0), _TURN)) as context:
+                return call(context)
+        except DeadlineError:
+            if not start + _TURN <= time.monotonic() < end:  # it is not the turn that has ended
+                raise

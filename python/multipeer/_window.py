@@ -1,0 +1,129 @@
+"""Windows, and arrays in them."""
+
+import ctypes
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from . import _abi
+from ._dlpack import CPU, CUDA, DTYPES, dtype_name
+from ._errors import BadArgumentError
+from ._handle import Handle, fetch
+from ._library import lib, new, text
+from ._rank import Rank
+from ._waiting import wait
+
+
+class Window:
+    """Memory of equal size on every rank, which peers reach by offset. See `Transport.new_window`.
+
+    It lasts until `free` or the end of its transport, and its memory as long as any array of it.
+    """
+
+    def __init__(self, rank: Rank, window: int, *, registered: bool = False) -> None:
+        self._rank, self._id, self._registered = rank, window, registered
+        self.size: int = lib.mp_window_size(window)
+        """The bytes of each rank's part."""
+
+    def _listed(self) -> "Window":
+        """Lets calls find the window from the address of an array."""
+        self._rank.memory.add(self._id, self.ptr, self.size)
+        return self
+
+    @property
+    def ptr(self) -> int:
+        """The address of this rank's part."""
+        return int(lib.mp_window_ptr(self._id) or lib.fail())
+
+    def peer_ptrs(self) -> list[int]:
+        """Returns the address of each rank's part on this device, or 0 where it is not mapped."""
+        _ = self.ptr  # a freed window would give zeros
+        return [lib.mp_window_peer_ptr(self._id, r) or 0 for r in range(self._rank.size)]
+
+    @property
+    def fallback(self) -> str:
+        """Why the window has no multicast object, or the empty string."""
+        return text(lib.mp_window_fallback(self._id))
+
+    def handle(self) -> Handle:
+        """Returns the multipeer::Window for a kernel."""
+        return fetch(lib.mp_window_handle, self._id, _abi.WINDOW_BYTES)
+
+    def slice(self, offset: int, size: int) -> "Window":
+        """Returns a range of every part, from a multiple of 16 on, with offsets of its own."""
+        cut = new(lib.mp_window_slice, self._id, offset, size)
+        return Window(self._rank, cut, registered=self._registered)
+
+    def array(
+        self, dtype: object = "uint8", shape: int | Sequence[int] | None = None, *, offset: int = 0
+    ) -> "Array":
+        """Describes a row-major array that starts `offset` bytes into this rank's part.
+
+        The dtype is a name, or a type of PyTorch, CuPy or NumPy. With no shape, the array has one
+        dimension and reaches to the window's end.
+        """
+        name = dtype_name(dtype)
+        _abi.enum("dtype", tuple(DTYPES), name)
+        itemsize = DTYPES[name][1] // 8
+        if self._registered:
+            raise BadArgumentError("a registered window has its array: use the one that you gave")
+        if not 0 <= offset <= self.size or offset % itemsize:
+            raise BadArgumentError(f"no {name} starts at offset {offset} of {self.size} bytes")
+        if shape is None:
+            shape = (self.size - offset) // itemsize
+        dims = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        if min(dims, default=0) < 0 or math.prod(dims) * itemsize > self.size - offset:
+            raise BadArgumentError(
+                f"{name} of shape {dims} at offset {offset} does not fit {self.size} bytes"
+            )
+        return Array(self, name, dims, offset)
+
+    def free(self) -> None:
+        """Gives the memory back. It is collective, and waits for the streams of all ranks.
+
+        While any rank still has an array of the window, it fails on all and changes nothing.
+        """
+        self._rank.streams.note_current()
+        wait(lambda context: lib.mp_window_free(context, self._id))
+        self._rank.memory.remove(self._id)
+
+
+class Array:
+    """A part of a window, for `from_dlpack` of PyTorch, CuPy or NumPy, which makes no copy.
+
+    Calls and launches also take it as it is.
+    """
+
+    def __init__(self, window: Window, dtype: str, shape: tuple[int, ...], offset: int) -> None:
+        self._window, self._offset = window, offset
+        self._dtype, self._shape = dtype, shape
+
+    def __repr__(self) -> str:
+        return f"<multipeer.Array of {self._dtype}, shape {self._shape}>"
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        gpu = self._window._rank.memory.gpu
+        return (CPU, 0) if gpu is None else (CUDA, gpu)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Makes the consumer's stream wait for nothing: order comes from the calls' own streams."""
+        if copy or (dl_device and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("a window is shared where it is: copy or move the array afterwards")
+        window, (kind, gpu) = self._window, self.__dlpack_device__()
+        return lib.mp_python_capsule(
+            window._id,
+            window.ptr + self._offset,
+            -1 if kind == CPU else gpu,
+            *DTYPES[self._dtype],
+            len(self._shape),
+            (ctypes.c_int64 * len(self._shape))(*self._shape),
+            max_version is not None and max_version[0] >= 1,
+        )

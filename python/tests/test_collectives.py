@@ -1,0 +1,156 @@
+import itertools
+
+import numpy as np
+import pytest
+from rig import alone, job, shared
+
+import multipeer
+
+both_paths = pytest.mark.parametrize("transport", ["nvl", "tcp"])
+RANKS = 3
+
+
+def numbers(dtype, *shape):
+    """Returns each rank's input. Their sums are exact in every type."""
+    return np.random.default_rng(1).integers(-40, 40, (RANKS, *shape)).astype(dtype)
+
+
+def bfloat16(values):
+    return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
+def from_bfloat16(bits):
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+@both_paths
+def test_reductions(transport):
+    def body(t):
+        comm = multipeer.Communicator(t.world, blocks=1)
+        dtypes = ("float32", "float16", "int32", "int64")
+        for dtype, op in itertools.product(dtypes, ("sum", "min", "max")):
+            inputs = numbers(dtype, RANKS, 101)
+            want = getattr(inputs, op)(axis=0)
+            x, y = shared(t, np.stack([inputs[t.rank]] * 2))
+            comm.reduce_scatter(y[0], x, op=op)
+            assert (y[0] == want[t.rank]).all()
+            comm.all_reduce(y, x, op=op)
+            comm.all_reduce(x, op=op)
+            assert (x == want).all() and (y == want).all()
+
+        window = t.new_window(202)
+        bits = np.from_dlpack(window.array("uint16"))
+        bits[:] = bfloat16(numbers(int, 101)[t.rank])
+        comm.all_reduce(window.array("bfloat16"))
+        assert (from_bfloat16(bits) == numbers(int, 101).sum(axis=0)).all()
+
+    job(RANKS, body, transport=transport)
+
+
+@both_paths
+def test_copies(transport):
+    def body(t):
+        comm, inputs = multipeer.Communicator(t.world), numbers("int16", RANKS, 20_001)
+        x, y = shared(t, np.stack([inputs[t.rank]] * 2))
+        comm.broadcast(y, x, root=2)
+        assert (y == inputs[2]).all()
+        comm.all_gather(y, x[1])
+        assert (y == inputs[:, 1]).all()
+        comm.all_to_all(x)
+        assert (x == inputs[:, t.rank]).all()
+        comm.barrier()
+        comm.close()
+        with pytest.raises(multipeer.ClosedError):
+            comm.barrier()
+
+    job(RANKS, body, transport=transport)
+
+
+def test_pieces_that_differ_in_size():
+    counts, inputs = np.array([[0, 2, 1], [3, 0, 0], [1, 1, 4]]), numbers("int32", 6, 5)
+
+    def body(t):
+        comm, me = multipeer.Communicator(t.world), t.rank
+        src, dst = shared(t, inputs[me]), shared(t, np.zeros((5, 5), "int32"))
+        received, status = np.zeros(RANKS, "int64"), np.zeros(1, "int32")
+        comm.all_to_all_v(dst[:4], src, counts[me], received, status=status)
+        assert status.item() and not dst.any()
+        comm.all_to_all_v(dst, src, counts[me], received, status=status)
+        assert not status.item() and (received == counts[:, me]).all()
+        pieces = [np.split(inputs[r], counts[r].cumsum())[me] for r in range(RANKS)]
+        assert (dst[: received.sum()] == np.concatenate(pieces)).all()
+
+    job(RANKS, body)
+
+
+def test_refuses_arrays_that_do_not_fit_the_call():
+    def body(t):
+        comm, x = multipeer.Communicator(t.world), shared(t, np.zeros(12, "float32"))
+        for words, call in [
+            ("dst holds float64", lambda: comm.all_reduce(x.view("float64"))),
+            ("src holds int32: give float32", lambda: comm.all_reduce(x[:6], x[6:].view("int32"))),
+            ("no op 'mean'", lambda: comm.all_reduce(x, op="mean")),
+            ("dst lies in no window", lambda: comm.all_reduce(x.copy())),
+            ("dst has 12 bytes, and the call needs 16", lambda: comm.all_gather(x[:3], x[10:])),
+            ("src has 12 bytes, and the call needs 16", lambda: comm.reduce_scatter(x[10:], x[:3])),
+            ("no 2 equal pieces", lambda: comm.all_to_all(x[:3])),
+            ("the root is 2", lambda: comm.broadcast(x, root=2)),
+        ]:
+            with pytest.raises(multipeer.Error, match=words):
+                call()
+        comm.barrier()
+
+    job(2, body)
+
+
+@both_paths
+def test_experts(transport):
+    def body(t):
+        layer = multipeer.Experts(
+            multipeer.Communicator(t.world), experts=5, top_k=2, hidden=8, tokens=7
+        )
+        count, random = (7, 0, 4)[t.rank], np.random.default_rng(t.rank)
+        values = random.integers(-4, 5, (7, 8))
+        ids = random.integers(-1, 5, (count, 2))
+        weights = random.integers(1, 3, (count, 2)).astype("float32")
+        layer.dispatch(shared(t, bfloat16(values))[:count], ids, weights)
+        routing = layer.routing()
+        assert (routing.status, routing.sent) == (0, count)
+
+        offsets, rows = (np.from_dlpack(w.array("int32")) for w in (layer.offsets, layer.rows))
+        received, outputs = (
+            np.from_dlpack(w.array("uint16")).reshape(-1, 8)
+            for w in (layer.received, layer.outputs)
+        )
+        for i, expert in enumerate(layer.local):  # expert e multiplies by e + 1
+            mine = slice(offsets[i], offsets[i + 1])
+            outputs[mine] = bfloat16(from_bfloat16(received[rows[mine]]) * (expert + 1))
+        layer.combine(sums := np.zeros((count, 8), "uint16"))
+        scale = (weights * (ids + 1)).sum(axis=1, keepdims=True)
+        assert (from_bfloat16(sums) == values[:count] * scale).all()
+
+        del offsets, rows, received, outputs
+        layer.close()
+        return layer.local
+
+    assert job(RANKS, body, transport=transport) == [range(2), range(2, 4), range(4, 5)]
+
+
+def test_experts_refuse_what_does_not_fit():
+    with alone() as t:
+        comm = multipeer.Communicator(t.world)
+        layer = multipeer.Experts(comm, experts=2, top_k=1, hidden=8, tokens=4, capacity=3)
+        tokens, out = shared(t, np.zeros((4, 8), "uint16")), np.zeros((3, 8), "uint16")
+        ids, weights = np.zeros(4, "int64"), np.ones(4, "float32")
+        with pytest.raises(ValueError, match="nothing has been dispatched"):
+            layer.combine(out)
+        with pytest.raises(ValueError, match="ids holds int32"):
+            layer.dispatch(tokens, ids.astype("int32"), weights)
+        with pytest.raises(ValueError, match="weights has 12 bytes"):
+            layer.dispatch(tokens, ids, weights[:3])
+        with pytest.raises(ValueError, match=r"give \(n, 8\)"):
+            layer.dispatch(tokens.reshape(2, 16), ids, weights)
+        layer.dispatch(tokens, ids, weights)
+        assert layer.routing().status and layer.routing().needed == 4
+        with pytest.raises(ValueError, match="dst has 48 bytes"):
+            layer.combine(out)

@@ -1,0 +1,75 @@
+"""What needs a process of its own: signals, fork and the interpreter's end."""
+
+import signal
+
+import pytest
+from rig import PATIENCE, start
+
+ALONE = 'multipeer.Transport.from_all_gather(0, 1, lambda x: [x], device_kind="host")'
+
+
+def output(process):
+    with process:
+        try:
+            printed = process.communicate(timeout=PATIENCE)[0]
+        finally:
+            process.kill()
+    assert process.returncode == 0
+    return printed
+
+
+@pytest.mark.parametrize(
+    "wait",
+    ["multipeer.Transport.from_all_gather(0, 2, lambda x: [x, x])", "t.world.consume(0, 0)"],
+    ids=["meeting", "stream"],
+)
+def test_ctrl_c_ends_a_wait(wait):
+    process = start(f"""
+        import multipeer, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may have it ignored
+        try:
+            with {ALONE} as t:
+                t.enable_calls()
+                threading.Timer(0.3, lambda: print("waiting", flush=True)).start()
+                {wait}
+        except KeyboardInterrupt:
+            print("interrupted")
+    """)
+    assert process.stdout.readline() == "waiting\n"
+    process.send_signal(signal.SIGINT)
+    assert output(process) == "interrupted\n"
+
+
+def test_a_child_of_fork_can_use_the_library_only_if_it_loads_it():
+    program = f"""
+        import multipeer, numpy, os, sys, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if not os.fork():
+            {ALONE}.close()
+            sys.exit(print("before: works"))
+        assert os.wait()[1] == 0
+        with {ALONE} as t:
+            array = numpy.from_dlpack(t.new_window(8).array())
+            if not os.fork():
+                del array
+                try:
+                    t.barrier()
+                except multipeer.ForkedError:
+                    sys.exit(print("after: refused"))
+            assert os.wait()[1] == 0
+            t.barrier()
+    """
+    assert output(start(program)) == "before: works\nafter: refused\n"
+
+
+def test_exits_with_a_waiting_kernel_and_a_live_array():
+    program = f"""
+        import atexit, numpy
+        atexit.register(lambda: print("closed" if not t.connected(0) else "open"))
+        import multipeer
+        t = {ALONE}
+        t.enable_calls()
+        array = numpy.from_dlpack(t.new_window(8).array())
+        t.world.recv(0, array, stream=t.new_stream())
+    """
+    assert output(start(program)) == "closed\n"

@@ -1,0 +1,272 @@
+"""Compares with PyTorch's own results, on a GPU, or without one on the host device.
+
+The ranks are processes. Those that share a GPU need MPS. REQUIRE_GPU=1 makes every skip a failure.
+"""
+
+import datetime
+import functools
+import importlib
+import importlib.util
+import itertools
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+import multipeer
+
+
+def skip(reason):
+    if os.environ.get("REQUIRE_GPU"):
+        pytest.fail(f"REQUIRE_GPU is set: {reason}")
+    pytest.skip(reason, allow_module_level=True)
+
+
+def need(module):
+    if not importlib.util.find_spec(module):
+        skip(f"{module} is not installed")
+
+
+need("torch")
+torch = importlib.import_module("torch")
+dist = importlib.import_module("torch.distributed")
+
+RANKS, BLOCKS = 3, 4
+TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
+# Elements of one piece: for the protocols of small and of large calls, with ragged ends.
+COUNTS = (1, 1001, 300_007)
+both_paths = pytest.mark.parametrize("transport", ["nvl", "tcp"])
+
+
+def join(rank, store):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), RANKS, rank)
+    if torch.cuda.is_available():
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        torch.set_default_device("cuda")
+
+
+def run(body, transport):
+    with multipeer.Transport.from_process_group(transport=transport) as t:
+        assert (t.gpu is not None) == torch.cuda.is_available()
+        body(t)
+        t.barrier()
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    store, spawn = tmp_path_factory.mktemp("job") / "store", multiprocessing.get_context("spawn")
+    pools = [ProcessPoolExecutor(1, spawn, join, (rank, store)) for rank in range(RANKS)]
+
+    def run_on_all(body, transport="nvl"):
+        ranks = [pool.submit(run, body, transport) for pool in pools]
+        if errors := [error for rank in ranks if (error := rank.exception())]:
+            raise min(errors, key=lambda error: isinstance(error, multipeer.Error))
+
+    yield run_on_all
+    for pool in pools:
+        pool.shutdown(wait=False)
+
+
+@pytest.fixture
+def gpu():
+    if not torch.cuda.is_available():
+        skip("there is no GPU")
+
+
+def inputs(dtype, *shape):
+    """Returns the input of every rank, the same on each."""
+    torch.manual_seed(1)
+    if dtype.is_floating_point:
+        return torch.randn(RANKS, *shape).to(dtype)
+    return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max, (RANKS, *shape)).to(dtype)
+
+
+def reduced(x, op):
+    if op != "sum":
+        return getattr(x, f"a{op}")(0)
+    # Floats are added in the order of ranks, in float32. Integers wrap.
+    return functools.reduce(torch.add, x.float() if x.is_floating_point() else x).to(x.dtype)
+
+
+def same(t, got, want, what):
+    t.sync()
+    torch.testing.assert_close(got, want, rtol=0, atol=0, msg=lambda text: f"{what}: {text}")
+
+
+def cases(t):
+    """Yields all ranks' inputs, and two tensors in a window with a piece for each rank."""
+    window = t.new_window(2 * RANKS * max(COUNTS) * 8)
+    for dtype, count in itertools.product(TYPES, COUNTS):
+        x, y = torch.from_dlpack(window.array(dtype, (2, RANKS, count)))
+        assert (x.data_ptr(), x.dtype) == (window.ptr, dtype)
+        yield inputs(dtype, RANKS, count), x, y
+
+
+def reductions(t):
+    comm, me = multipeer.Communicator(t.world, blocks=BLOCKS), t.rank
+    for everyone, x, y in cases(t):
+        for op in ("sum", "min", "max"):
+            want, what = reduced(everyone, op), f"{op} of {x.dtype} {tuple(x.shape)}"
+            comm.all_reduce(y.zero_(), x.copy_(everyone[me]), op=op)
+            same(t, y, want, f"all-reduce, {what}")
+            comm.reduce_scatter(y[0].zero_(), x, op=op)
+            same(t, y[0], want[me], f"reduce-scatter, {what}")
+            comm.all_reduce(x, op=op)
+            same(t, x, want, f"all-reduce in place, {what}")
+            comm.reduce_scatter(x[me], x.copy_(everyone[me]), op=op)
+            same(t, x[me], want[me], f"reduce-scatter in place, {what}")
+
+
+def copies(t):
+    comm, me = multipeer.Communicator(t.world, blocks=BLOCKS), t.rank
+    for everyone, x, y in cases(t):
+        count, what = x.shape[1], f"{x.dtype} {tuple(x.shape)}"
+        comm.broadcast(y.zero_(), x.copy_(everyone[me]), root=1)
+        same(t, y, everyone[1], f"broadcast of {what}")
+        comm.all_gather(y.zero_(), x[2])
+        same(t, y, everyone[:, 2], f"all-gather of {what}")
+        comm.all_to_all(y.zero_(), x)
+        same(t, y, everyone[:, me], f"all-to-all of {what}")
+
+        counts, received = torch.randint(count + 1, (RANKS, RANKS)), torch.zeros(RANKS).long()
+        comm.all_to_all_v(y.zero_().view(-1), x.view(-1), counts[me], received)
+        same(t, received, counts[:, me], f"counts of an all-to-all-v of {what}")
+        sent = (
+            rows.flatten()[: sum(n)].split(n)
+            for rows, n in zip(everyone, counts.tolist(), strict=True)
+        )
+        want = torch.cat([pieces[me] for pieces in sent])
+        same(t, y.view(-1)[: len(want)], want, f"all-to-all-v of {what}")
+
+        comm.all_to_all(x)
+        same(t, x, everyone[:, me], f"all-to-all in place of {what}")
+        comm.all_gather(x, x[me])
+        same(t, x, everyone.diagonal().T, f"all-gather in place of {what}")
+        comm.broadcast(x.copy_(everyone[me]), root=2)
+        same(t, x, everyone[2], f"broadcast in place of {what}")
+        comm.barrier()
+
+
+def experts(t):
+    total, top_k, hidden, most = 8, 3, 1024, 96
+    comm = multipeer.Communicator(t.world, blocks=BLOCKS)
+    layer = multipeer.Experts(comm, experts=total, top_k=top_k, hidden=hidden, tokens=most)
+    tokens, received, outputs = (
+        torch.from_dlpack(window.array(torch.bfloat16)).view(-1, hidden)
+        for window in (t.new_window(most * hidden * 2), layer.received, layer.outputs)
+    )
+    offsets, rows = (torch.from_dlpack(w.array("int32")) for w in (layer.offsets, layer.rows))
+    everyone, gains = inputs(torch.bfloat16, most, hidden), torch.randn(total, hidden).bfloat16()
+
+    for counts in ((96, 96, 96), (1, 0, 57)):
+        weights, ids = torch.randn(RANKS, most, total).softmax(-1).topk(top_k)
+        ids[torch.rand(ids.shape) < 0.1] = -1
+        n, x = counts[t.rank], everyone[t.rank]
+        layer.dispatch(tokens.copy_(x)[:n], ids[t.rank, :n], weights[t.rank, :n])
+        assert layer.routing()[:2] == (0, n)
+
+        given = torch.arange(most) < torch.tensor(counts)[:, None]
+        for i, expert in enumerate(layer.local):
+            mine = slice(*offsets[i : i + 2].tolist())
+            taken = received[rows[mine].long()]
+            same(t, taken, everyone[given & (ids == expert).any(-1)], f"tokens of expert {expert}")
+            outputs[mine] = taken * gains[expert]
+
+        layer.combine(got := torch.empty(n, hidden, dtype=torch.bfloat16))
+        t.sync()
+        shares = (weights * (ids >= 0))[t.rank, :n, :, None]
+        terms = shares * (x[:n, None] * gains[ids[t.rank, :n]]).float()
+        # A rank's part of the sum may be rounded to bfloat16, and the whole sum is.
+        assert ((got - terms.sum(1)).abs() <= terms.abs().sum(1) * 2**-7).all()
+
+
+@both_paths
+@pytest.mark.parametrize("body", [reductions, copies, experts])
+def test_agrees_with_pytorch(job, body, transport):
+    job(body, transport)
+
+
+def current_stream(t):
+    comm = multipeer.Communicator(t.world, blocks=BLOCKS)
+    x = torch.from_dlpack(t.new_window(4096).array("float32"))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(2):  # the first round also loads PyTorch's kernels, which waits
+            x.zero_()
+            torch.cuda._sleep(50_000_000)  # a call on any other stream would overtake this
+            comm.all_reduce(x.fill_(t.rank + 1))
+            assert (x == 6).all()
+
+
+def graph(t):
+    comm = multipeer.Communicator(t.world, blocks=BLOCKS)
+    x = torch.from_dlpack(t.new_window(4096).array("float32")).add_(1)
+    with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+        comm.all_reduce(x.add_(1))
+    captured.replay()
+    captured.replay()
+    assert (x == 21).all()
+
+
+def registered_tensor(t):
+    comm, x = multipeer.Communicator(t.world, blocks=BLOCKS), torch.full((1 << 16,), t.rank + 1.0)
+    window = t.register(x)
+    comm.all_reduce(x)
+    assert (x == 6).all()
+    with pytest.raises(ValueError, match="on the host"):
+        comm.all_reduce(x.cpu())
+    window.free()
+
+
+SHIFT = """
+#include <multipeer/device.cuh>
+
+extern "C" __global__ void shift(multipeer::Handle h, multipeer::Window w, const int* src, long n) {
+  auto next = h.peer((h.rank() + 1) % h.size()).channel(0);
+  auto prev = h.peer((h.rank() + h.size() - 1) % h.size()).channel(0);
+  if (!multipeer::send_recv(multipeer::this_block(), next, src, prev, w.data(), n)) return;
+}
+"""
+
+
+def cupy_kernel(t):
+    import cupy
+
+    cupy.cuda.Device(t.gpu).use()
+    shift = cupy.RawKernel(SHIFT, "shift", ("--std=c++17", f"-I{multipeer.include_dir()}"))
+    shift.compile()
+    window, src = t.new_window(1 << 20), cupy.full(1 << 18, t.rank + 1, "int32")
+    got = cupy.from_dlpack(window.array("int32"))
+    handles = t.world.device_handle().numpy(), window.handle().numpy()
+    shift((1,), (256,), (*handles, src, window.size))
+    assert (got.get() == (t.rank - 1) % RANKS + 1).all()
+    multipeer.Communicator(t.world, blocks=BLOCKS).all_reduce(got)
+    assert (got.get() == 6).all()
+
+
+def triton_kernel(t):
+    from peer_stores import tell_peers
+
+    t.enable_calls()
+    window = t.new_window(RANKS * 128 * 4)
+    got = torch.from_dlpack(window.array("int32", (RANKS, 128)))
+    tell_peers[(RANKS,)](torch.tensor(window.peer_ptrs()), t.rank, COUNT=128)
+    t.world.barrier()
+    same(t, got, torch.arange(RANKS * 128).int().view(RANKS, 128), "stores from the peers")
+
+
+@pytest.mark.parametrize("body", [current_stream, graph, registered_tensor])
+def test_works_with_pytorch(gpu, job, body):
+    job(body)
+
+
+def test_a_cupy_kernel_takes_the_handle(gpu, job):
+    need("cupy")
+    job(cupy_kernel)
+
+
+def test_a_triton_kernel_takes_peer_pointers(gpu, job):
+    need("triton")
+    job(triton_kernel)
