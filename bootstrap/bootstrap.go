@@ -60,6 +60,7 @@ func (c *connected) Rank() int                 { return c.mesh.Rank() }
 func (c *connected) Size() int                 { return c.mesh.Size() }
 func (c *connected) LocalRank() int            { return c.localRank }
 func (c *connected) ProvenAddrs() []netip.Addr { return c.addrs }
+func (c *connected) Mesh() *mesh.Mesh          { return c.mesh }
 
 func (c *connected) AllGather(ctx context.Context, mine []byte) ([][]byte, error) {
 	return c.mesh.AllGather(ctx, "AllGather", mine)

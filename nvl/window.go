@@ -102,6 +102,9 @@ func (w *window) Map(ctx context.Context, offers []json.RawMessage, parts []layo
 }
 
 func (w *window) mapOffer(ctx context.Context, peer int, offer json.RawMessage) error {
+	// The call may have no deadline, but a peer hands over descriptors whatever its program is doing.
+	ctx, cancel := context.WithTimeout(ctx, w.owner.Timeout)
+	defer cancel()
 	var handles map[Sharing]handle
 	if err := json.Unmarshal(offer, &handles); err != nil {
 		return err

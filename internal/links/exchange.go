@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -76,6 +77,12 @@ func (s *Set) wanted(peer int) bool {
 
 // callEach calls the chosen peers among the half of the job that follows this rank. The others call it.
 func (s *Set) callEach(ctx context.Context, chosen func(peer int) bool, call func(ctx context.Context, peer int) error) error {
+	// A call that hangs must fail while there is still time to tell all ranks which it was.
+	if deadline, ok := ctx.Deadline(); ok {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, time.Until(deadline)/8*7)
+		defer cancel()
+	}
 	calls, ctx := errgroup.WithContext(ctx)
 	calls.SetLimit(callsAtOnce)
 	size := len(s.cards)

@@ -15,7 +15,12 @@ import (
 	"github.com/multipeer/multipeer/internal/wire"
 )
 
-const connectStep = "connect"
+const (
+	connectStep = "connect"
+	// linger is how long a rank goes on linking after a verdict, to tell the neighbours that are still on
+	// their way. They would blame it if they found it gone. It does not wait for the rank at fault.
+	linger = time.Second
+)
 
 // Config is what a rank must know to join a mesh.
 type Config struct {
@@ -24,6 +29,9 @@ type Config struct {
 	Peers      map[int]netaddr.Endpoint // the listeners of the ranks in Dialed(Rank, Size)
 	Secret     []byte                   // of this mesh alone
 	Timeout    time.Duration            // the silence after which a neighbour is lost
+	// Elder is the mesh of the same ranks over which they have swapped their addresses, or nil. A failure
+	// can end that all-gather on some ranks only, which then never come; its verdict says who is at fault.
+	Elder *Mesh
 }
 
 // An introduction is the first frame from each end of a link.
@@ -41,6 +49,7 @@ func (m *Mesh) introduction(to int) introduction {
 // Connect joins a mesh. When it succeeds, all ranks have all their links.
 func Connect(ctx context.Context, c Config) (*Mesh, error) {
 	m := newMesh(c.Rank, c.Size, c.Timeout)
+	m.elder = c.Elder
 	err := m.link(ctx, c)
 	if err == nil {
 		// Beat often enough for the least patient neighbour.
@@ -68,49 +77,70 @@ func (m *Mesh) link(ctx context.Context, c Config) error {
 	defer dialing.Wait()
 	dialCtx, stopDialing := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopDialing()
-	for _, peer := range Dialed(m.rank, m.size) {
-		dialing.Go(func() { m.dial(dialCtx, peer, c) })
+	dialed := Dialed(m.rank, m.size)
+	unreachable := make(chan *Fault, len(dialed))
+	for _, peer := range dialed {
+		dialing.Go(func() { m.dial(dialCtx, peer, c, unreachable) })
 	}
 
-	// After a verdict the rank goes on linking for a moment, to tell the neighbours that are still on
-	// their way. They would blame it if they found it gone.
+	arrivals := gate.Arrivals()
+	if m.size == 2 && m.rank == 0 {
+		arrivals = nil // see Dialed
+	}
+	var elderFailed <-chan struct{}
+	if m.elder != nil {
+		elderFailed = m.elder.Done()
+	}
 	var lingered <-chan time.Time
 	for expired, failed := ctx.Done(), m.Done(); ; {
 		m.mu.Lock()
 		missing := m.unconnected()
 		m.mu.Unlock()
-		if len(missing) == 0 {
+		switch {
+		case len(missing) == 0:
 			return nil
+		case failed == nil && slices.Equal(missing, []int{m.fault.Rank}):
+			return m.Err()
 		}
 		select {
 		case <-m.changed:
-		case a := <-gate.Arrivals():
+		case a := <-arrivals:
 			m.welcome(a, missing)
+		case f := <-unreachable:
+			m.fail(f)
 		case <-expired:
 			expired = nil
 			if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-				m.fail(m.neverConnected(missing[0]))
+				m.blameUnconnected(missing[0])
 			} else {
 				_ = m.giveUp(ctx, connectStep)
 			}
+		case <-elderFailed:
+			m.Convict(m.elder.fault) // all ranks hear of it there
+			return m.Outcome()
 		case <-failed:
-			failed, lingered = nil, time.After(grace)
+			failed, lingered = nil, time.After(linger)
 		case <-lingered:
 			return m.Err()
 		}
 	}
 }
 
-func (m *Mesh) dial(ctx context.Context, peer int, c Config) {
+// dial links a neighbour, or else sends the verdict against it once a better one has had time to come.
+func (m *Mesh) dial(ctx context.Context, peer int, c Config, unreachable chan<- *Fault) {
 	var answer introduction
 	conn, err := wire.Dial(ctx, c.Peers[peer].Strings(), c.Secret, m.introduction(peer), &answer)
-	if err != nil {
-		m.failAfter(grace, &Fault{Rank: peer, Reason: fmt.Sprintf(
-			"cannot be reached from rank %d: %v; if it is alive, set MULTIPEER_SOCKET_IFNAME to a network that all ranks share", m.rank, err)})
+	if err == nil {
+		answer.Rank = peer
+		m.attach(answer, conn)
 		return
 	}
-	answer.Rank = peer
-	m.attach(answer, conn)
+	select {
+	case <-ctx.Done():
+	case <-time.After(grace):
+		unreachable <- &Fault{Rank: peer, Reason: fmt.Sprintf(
+			"cannot be reached from rank %d: %v; if it is alive, set MULTIPEER_SOCKET_IFNAME to a network that all ranks share", m.rank, err)}
+	}
 }
 
 func (m *Mesh) welcome(a wire.Arrival, missing []int) {
@@ -129,7 +159,14 @@ func (m *Mesh) unconnected() []int {
 	return slices.DeleteFunc(Neighbours(m.rank, m.size), func(peer int) bool { return m.links[peer] != nil })
 }
 
-func (m *Mesh) neverConnected(peer int) *Fault {
-	return &Fault{Rank: peer, Late: true, Reason: fmt.Sprintf(
-		"had no connection with rank %d by the deadline; if it is alive, look for a firewall, or set MULTIPEER_SOCKET_IFNAME", m.rank)}
+// blameUnconnected ends the job for a neighbour that has no link by the deadline. It may only be held up in
+// the elder's all-gather, by a rank that is frozen.
+func (m *Mesh) blameUnconnected(peer int) {
+	if m.elder != nil {
+		if m.elder.RollCall(); m.elder.Err() != nil {
+			m.fail(m.elder.fault)
+		}
+	}
+	m.fail(&Fault{Rank: peer, Late: true, Reason: fmt.Sprintf(
+		"had no connection with rank %d by the deadline; if it is alive, look for a firewall, or set MULTIPEER_SOCKET_IFNAME", m.rank)})
 }

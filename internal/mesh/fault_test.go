@@ -191,3 +191,25 @@ func TestRankThatFailsToConnect(t *testing.T) {
 		requireFault(t, connectWithout(t.Context(), all, 11), 11, "cannot be reached")
 	})
 }
+
+func TestEitherOfTwoRanksFindsTheOtherDeadBeforeTheyLink(t *testing.T) {
+	for dead := range 2 {
+		all := configs(t, 2, time.Hour)
+		go func() {
+			if conn, err := all[dead].Listener.Accept(); err == nil {
+				conn.Close()
+			}
+		}()
+		_, err := Connect(t.Context(), all[1-dead])
+		requireFault(t, []error{err}, dead, "cannot be reached")
+	}
+}
+
+// Rank 1 is absent only because rank 2 has ended the all-gather of addresses on it.
+func TestLinkingAdoptsTheEldersVerdict(t *testing.T) {
+	elders, all := connect(t, 3), configs(t, 3, time.Hour)
+	elders[2].Abort(errors.New("interrupted"))
+	all[0].Elder = elders[0]
+	_, err := Connect(t.Context(), all[0])
+	requireFault(t, []error{err}, 2, "interrupted")
+}

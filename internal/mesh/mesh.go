@@ -31,6 +31,7 @@ var ErrClosed = errors.New("this rank has closed its connections")
 type Mesh struct {
 	rank, size int
 	timeout    time.Duration
+	elder      *Mesh // see [Config.Elder]
 
 	turn       chan struct{} // held during a collective
 	changed    chan struct{} // wakes the one goroutine that connects or gathers
@@ -87,14 +88,15 @@ func Neighbours(rank, size int) []int {
 }
 
 // Dialed returns the neighbours that rank dials; the others dial it. Every rank is dialed by the one
-// before it, so a rank that dies early is found by a refused connection rather than by a deadline.
+// before it, so a rank that dies early is found by a refused connection rather than by a deadline. Of two
+// ranks, each is before the other: rank 0's call makes the link, and rank 1's is left unanswered.
 func Dialed(rank, size int) []int {
 	ahead := func(from, to int) bool {
 		hop := (to - from + size) % size
 		return hop&(hop-1) == 0
 	}
 	return slices.DeleteFunc(Neighbours(rank, size), func(peer int) bool {
-		return !ahead(rank, peer) || ahead(peer, rank) && peer < rank
+		return !ahead(rank, peer) || ahead(peer, rank) && peer < rank && size > 2
 	})
 }
 

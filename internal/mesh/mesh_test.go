@@ -69,7 +69,7 @@ func barrier(ctx context.Context, meshes []*Mesh) []error {
 
 func TestLinksAreFewSymmetricAndDialedOnce(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		size := rapid.OneOf(rapid.IntRange(1, 40), rapid.IntRange(1, MaxSize)).Draw(t, "size")
+		size := rapid.OneOf(rapid.IntRange(3, 40), rapid.IntRange(3, MaxSize)).Draw(t, "size")
 		rank := rapid.IntRange(0, size-1).Draw(t, "rank")
 		peers := Neighbours(rank, size)
 		require.LessOrEqual(t, len(peers), 2*bits.Len(uint(size-1)))

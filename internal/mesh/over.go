@@ -32,6 +32,14 @@ func ProvenAddrs(c Carrier) []netip.Addr {
 	return nil
 }
 
+// elder returns the mesh behind c, if it has one and the group is all its ranks in their order.
+func (g Group) elder(c Carrier) *Mesh {
+	if over, ok := c.(interface{ Mesh() *Mesh }); ok && len(g.Members) == c.Size() && slices.IsSorted(g.Members) {
+		return over.Mesh()
+	}
+	return nil
+}
+
 // carrierPatience is how long after its context's end a carrier may take to explain itself.
 const carrierPatience = 10 * grace
 
@@ -61,7 +69,7 @@ type Group struct {
 func Over(ctx context.Context, c Carrier, g Group) (*Mesh, error) {
 	mine := card{Magic: cardMagic, Version: wire.Version, Rank: uint32(c.Rank()), Size: uint32(c.Size()),
 		Group: digest(g.Members), Secret: wire.NewSecret()}
-	config := Config{Rank: slices.Index(g.Members, c.Rank()), Size: len(g.Members), Timeout: g.Timeout}
+	config := Config{Rank: slices.Index(g.Members, c.Rank()), Size: len(g.Members), Timeout: g.Timeout, Elder: g.elder(c)}
 	if g.Err == nil && config.Size > 1 {
 		if config.Listener, g.Err = mine.listen(ctx, c); g.Err == nil {
 			defer config.Listener.Close()

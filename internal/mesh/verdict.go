@@ -188,7 +188,7 @@ func (m *Mesh) trace(p probe) {
 	switch w, missing := m.waiting, m.unconnected(); {
 	case m.closed:
 	case len(missing) > 0:
-		m.running.Go(func() { m.fail(m.neverConnected(missing[0])) })
+		m.running.Go(func() { m.blameUnconnected(missing[0]) })
 	case w == nil || m.completed > p.Seq:
 		m.ownUp(p.Step)
 	case !w.probed:

@@ -177,7 +177,7 @@ func (m *meeting) seat(g *guest) *failure {
 func (m *meeting) hear(e event) *failure {
 	switch {
 	case e.err != nil:
-		return failf("%v: lost while the ranks waited for %s", e.from, m.missing())
+		return failf("%v: lost while the ranks waited for %s; it died, or its connection to rank 0 was cut", e.from, m.missing())
 	case e.GivingUp:
 		return m.late()
 	case e.Endpoint == nil:

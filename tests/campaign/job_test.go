@@ -13,6 +13,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/multipeer/multipeer/internal/env"
 )
 
@@ -67,8 +69,14 @@ func (c *trial) run(ctx context.Context, limit time.Duration) (*outcome, error) 
 	defer gate.Close()
 	defer opener.Close()
 
+	port, reservation, err := reservePort()
+	if err != nil {
+		return nil, err
+	}
+	defer reservation.Close()
+
 	o, events := &outcome{ranks: make([]process, c.Ranks)}, make(chan event, 4*c.Ranks) // room for all
-	if err := c.start(ctx, o, folder, gate, events); err != nil {
+	if err := c.start(ctx, o, port, folder, gate, events); err != nil {
 		return nil, err
 	}
 	c.follow(o, events, opener, limit)
@@ -76,8 +84,27 @@ func (c *trial) run(ctx context.Context, limit time.Duration) (*outcome, error) 
 	return o, err
 }
 
-func (c *trial) start(ctx context.Context, o *outcome, folder string, gate *os.File, events chan<- event) error {
-	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+// reservePort binds a port beside the listener to come. Ranks go on dialing a rank 0 that has died, and
+// must not find another program there.
+func reservePort() (port int, reservation *os.File, err error) {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return 0, nil, err
+	}
+	reservation = os.NewFile(uintptr(fd), "reservation")
+	bindErr := errors.Join(unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1), unix.Bind(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}))
+	name, err := unix.Getsockname(fd)
+	if err := errors.Join(bindErr, err); err != nil {
+		return 0, nil, errors.Join(err, reservation.Close())
+	}
+	return name.(*unix.SockaddrInet4).Port, reservation, nil
+}
+
+func (c *trial) start(ctx context.Context, o *outcome, port int, folder string, gate *os.File, events chan<- event) error {
+	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: port})
+	if errors.Is(err, syscall.EADDRINUSE) { // a sandbox that cannot share the port
+		listener, err = net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	}
 	if err != nil {
 		return err
 	}

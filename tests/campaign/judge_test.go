@@ -104,6 +104,9 @@ func (c *trial) spoilt(o *outcome) bool {
 	return false
 }
 
+// runtimeFrames matches what tells nothing in the stacks of a rank that has hung.
+var runtimeFrames = regexp.MustCompile(`(?m)^(created by )?(runtime|testing|sync)\..*\n\t.*\n| fp=0x.*`)
+
 func (o *outcome) String() string {
 	var b strings.Builder
 	if o.strike != nil {
@@ -118,7 +121,7 @@ func (o *outcome) String() string {
 			}
 			fmt.Fprintf(&b, "; %d of %d bytes wrong; Close: %q; leaks: %q; survivors: %v %s", r.Wrong, r.Verified, r.CloseErr, r.Leaks, r.Survivors, r.ShrinkErr)
 		}
-		fmt.Fprintf(&b, "\n%s", strings.TrimSuffix(p.output.String(), "PASS\n"))
+		fmt.Fprintf(&b, "\n%s", runtimeFrames.ReplaceAllString(strings.TrimSuffix(p.output.String(), "PASS\n"), ""))
 	}
 	for _, file := range o.files {
 		fmt.Fprintln(&b, "left behind:", file.Name())

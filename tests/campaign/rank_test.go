@@ -29,8 +29,9 @@ import (
 const (
 	blocks       = 2
 	stagingBytes = 64 << 10
-	checkBytes   = 192 << 10 // the most whose messages need no receiver
-	windowBytes  = 512 << 10 // several times round the staging ring
+	checkBytes   = 192 << 10              // the most whose messages need no receiver
+	windowBytes  = 512 << 10              // several times round the staging ring
+	proxySpin    = 100 * time.Microsecond // many trials share the cores
 )
 
 // A report is what a rank tells of its life, if it lives to the end.
@@ -161,7 +162,7 @@ func (r *rank) open(ctx context.Context) (*transport.MultiPeerTransport, error) 
 	defer boot.Close()
 	_ = r.enter(discovering)
 	config := transport.Config{
-		Device: r.device, Channels: blocks, StagingBytes: stagingBytes, WaitTimeout: transport.NoTimeout, ProxySpin: 100 * time.Microsecond,
+		Device: r.device, Channels: blocks, StagingBytes: stagingBytes, WaitTimeout: transport.NoTimeout, ProxySpin: proxySpin,
 		Topology: topology.Settings{HostID: fmt.Sprint("host", r.number*r.Hosts/r.Ranks), Networks: []topology.Transport{topology.TCP}},
 	}
 	if r.device == nil {
