@@ -1,8 +1,9 @@
 import math
+import threading
 
 import numpy as np
 import pytest
-from rig import alone, job
+from rig import PATIENCE, alone, job
 
 import multipeer
 
@@ -103,11 +104,11 @@ def test_is_closed_after_its_block():
 
 
 def test_an_exception_reaches_the_other_ranks():
-    seen = []
+    seen, ready = [], threading.Barrier(2, timeout=PATIENCE)
 
     def body(t):
         t.enable_calls()
-        t.barrier()
+        ready.wait()
         if t.rank == 1:
             raise KeyError("no such layer")
         try:
@@ -134,7 +135,10 @@ def test_the_end_of_a_block_waits_for_streams_and_raises_their_failure():
 
 
 def test_shrinks_without_a_failed_rank():
+    ready = threading.Barrier(3, timeout=PATIENCE)
+
     def body(t):
+        ready.wait()
         if t.rank == 1:
             t.abort("out of memory")
             return None
