@@ -3,12 +3,13 @@
 import argparse
 import contextlib
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,10 +60,17 @@ def private_mps() -> Iterator[None]:
 class Multipeer:
     """The multipeer command, named on the script's command line."""
 
-    def __init__(self, description: str | None) -> None:
+    def __init__(
+        self,
+        description: str | None,
+        add_flags: Callable[[argparse.ArgumentParser], None] | None = None,
+    ) -> None:
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("multipeer", help="the command, from `go build ./cmd/multipeer`")
-        self.path = str(parser.parse_args().multipeer)
+        if add_flags:
+            add_flags(parser)
+        self.args = parser.parse_args()
+        self.path = str(self.args.multipeer)
 
     def bench(self, name: str, low: int, high: int, *flags: str) -> dict[int, dict[str, Any]]:
         """Returns the rows of a benchmark on the GPU by size. It fails if any data was wrong."""
@@ -86,6 +94,11 @@ class Bar:
         limit = self.ratio * self.theirs
         return self.ours <= limit if self.unit == "us" else self.ours >= limit
 
+    def verdict(self) -> str:
+        if math.isnan(self.ours) or math.isnan(self.theirs):
+            return "not measured"
+        return "met" if self.met() else "missed"
+
 
 def size_name(size: int) -> str:
     for unit, scale in (("MiB", 1 << 20), ("KiB", 1 << 10)):
@@ -95,7 +108,7 @@ def size_name(size: int) -> str:
 
 
 def report(bars: Sequence[Bar]) -> None:
-    """Prints a Markdown table, and ends the script with status 1 if a bar was missed."""
+    """Prints a Markdown table, and ends the script with status 1 if a bar was not met."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     if shutil.which(query[0]):
         print(output(query))
@@ -103,9 +116,9 @@ def report(bars: Sequence[Bar]) -> None:
     print("|---|---|--:|---|--:|--:|--:|---|")
     for b in bars:
         bound = "≤" if b.unit == "us" else "≥"
-        digits = 2 if b.theirs < 20 else 0
+        digits = 2 if b.theirs < 20 or b.ours < 20 else 0
         print(
             f"| {b.work} | {b.unit} | {b.ours:.{digits}f} | {b.peer} | {b.theirs:.{digits}f} "
-            f"| {b.ours / b.theirs:.2f} | {bound} {b.ratio} | {'met' if b.met() else 'missed'} |"
+            f"| {b.ours / b.theirs:.2f} | {bound} {b.ratio} | {b.verdict()} |"
         )
     sys.exit(0 if all(b.met() for b in bars) else 1)

@@ -3,47 +3,22 @@
 Needs nvcc, Open MPI, and NVSHMEM from NVSHMEM_HOME or from NVIDIA's wheel.
 """
 
-import importlib.util
 import json
-import os
-import sys
 import tempfile
-from pathlib import Path
 
-from harness import HERE, Bar, Multipeer, mpi_flags, mpirun, output, private_mps, report, size_name
+import with_nvshmem
+from harness import Bar, Multipeer, mpirun, output, private_mps, report, size_name
 
 LARGE = 256 << 20
 LATENCY_SIZES = (8, 256 << 10)
 
 
-def nvshmem_home() -> Path:
-    if home := os.environ.get("NVSHMEM_HOME"):
-        return Path(home)
-    wheel = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nvshmem")
-    if not wheel or not wheel.submodule_search_locations:
-        sys.exit("cannot find NVSHMEM: set NVSHMEM_HOME, or install NVIDIA's wheel")
-    return Path(next(iter(wheel.submodule_search_locations)))
-
-
 def measure_nvshmem() -> dict[str, dict[str, float]]:
-    home = nvshmem_home()
     with tempfile.TemporaryDirectory() as folder:
         program = f"{folder}/nvshmem"
-        output(
-            ["nvcc", "-std=c++17", "-O3", "-rdc=true", "-arch=native", "-o", program]
-            + [f"{HERE}/nvshmem.cu", f"-I{home}/include", f"-L{home}/lib"]
-            + ["-lnvshmem_device", "-l:libnvshmem_host.so.3", "-lcuda"]
-            + [*mpi_flags("compile"), *mpi_flags("link")]
-        )
-        settings = {
-            "LD_LIBRARY_PATH": f"{home}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}",
-            "NVSHMEM_BOOTSTRAP": "MPI",
-            "NVSHMEM_REMOTE_TRANSPORT": "none",
-            "NVSHMEM_DISABLE_NCCL": "1",
-            "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "50",
-        }
-        figures: dict[str, dict[str, float]]
-        figures = json.loads(output([*mpirun(2), program], settings).splitlines()[-1])
+        with_nvshmem.build("nvshmem.cu", program)
+        text = output([*mpirun(2), program], with_nvshmem.settings(2))
+        figures: dict[str, dict[str, float]] = json.loads(text.splitlines()[-1])
         return figures
 
 

@@ -3,34 +3,14 @@
 // NVSHMEM gets its best case. Each row is run with several block sizes and, for latency, with the
 // thread, warp and block forms of the call; the best median is reported.
 
-#include <mpi.h>
-#include <nvshmem.h>
-#include <nvshmemx.h>
-
-#include <algorithm>
-#include <cstdint>
-#include <cstdio>
-#include <cstdlib>
 #include <string>
-#include <vector>
+
+#include "nvshmem_job.cuh"
 
 namespace {
 
 constexpr size_t kPutBytes = 256 << 20;
 constexpr size_t kMaxLatencyBytes = 256 << 10;
-constexpr int kSamples = 5;
-
-void check(cudaError_t error) {
-  if (error == cudaSuccess) return;
-  fprintf(stderr, "CUDA: %s\n", cudaGetErrorString(error));
-  exit(1);
-}
-
-__device__ uint64_t now_ns() {
-  uint64_t ns;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
-  return ns;
-}
 
 __device__ uint32_t pattern(size_t word, int rank) { return word * 2654435761u + rank + 1; }
 
@@ -47,8 +27,6 @@ __global__ void verify(uint32_t* words, size_t count, int rank, unsigned long lo
     words[i] = 0;
   }
 }
-
-enum class Scope { thread, warp, block };
 
 // The first round trip is not timed: it lines the ranks up.
 template <Scope kScope>
@@ -120,15 +98,6 @@ class Bench {
   }
 
  private:
-  template <class Sample>
-  static double median(Sample sample) {
-    sample();
-    std::vector<double> samples(kSamples);
-    std::generate(samples.begin(), samples.end(), sample);
-    std::sort(samples.begin(), samples.end());
-    return samples[kSamples / 2];
-  }
-
   template <Scope kScope>
   double latency(size_t bytes, int threads) {
     const int trips = bytes <= 16384 ? 1000 : 100;
@@ -175,11 +144,9 @@ class Bench {
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   check(cudaSetDevice(0));
-  MPI_Comm world = MPI_COMM_WORLD;
-  nvshmemx_init_attr_t attr = NVSHMEMX_INIT_ATTR_INITIALIZER;
-  attr.mpi_comm = &world;
-  if (nvshmemx_init_attr(NVSHMEMX_INIT_WITH_MPI_COMM, &attr) != 0 || nvshmem_n_pes() != 2) {
-    fprintf(stderr, "cannot start NVSHMEM with two ranks\n");
+  start_nvshmem();
+  if (nvshmem_n_pes() != 2) {
+    fprintf(stderr, "this program needs two ranks\n");
     return 1;
   }
 

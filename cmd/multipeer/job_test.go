@@ -114,6 +114,12 @@ func TestWrongUsage(t *testing.T) {
 		"bench put --threads -1":                "1 to 1024",
 		"bench put --call putsignal":            "only pingpong",
 		"bench pingpong --call shout":           `"shout"`,
+		"bench allreduce --min-size 6":          "a multiple of 4",
+		"bench allreduce --threads 513":         "1 to 512",
+		"bench allreduce put":                   "put runs alone",
+		"bench moe moe":                         "named twice",
+		"bench moe --tokens -1":                 "1 to 131072",
+		"bench alltoall --tokens 1":             "only moe",
 		"bench pingpong -n 1":                   "needs two ranks",
 		"bench put --plot absent/put.svg":       "--plot",
 	} {
@@ -125,7 +131,7 @@ func TestWrongUsage(t *testing.T) {
 }
 
 func TestBench(t *testing.T) {
-	for _, name := range []string{"put", "get", "sendrecv", "pingpong", "pingpong --call putsignal"} {
+	for _, name := range []string{"put", "get", "sendrecv", "pingpong", "pingpong --call putsignal", "alltoall"} {
 		doc := start(t, "bench "+name+" --min-size 512 --max-size 1k --json").wait().document(t, exitOK)
 		assert.Subset(t, doc, map[string]any{"name": strings.Fields(name)[0], "ranks": 2.0, "device": "host"})
 		require.Len(t, doc["rows"], 2)
@@ -145,6 +151,16 @@ func TestBenchForPeople(t *testing.T) {
 	svg, err := os.ReadFile(plot)
 	require.NoError(t, err)
 	assert.Contains(t, string(svg), ">memcpy</text>")
+}
+
+func TestBenchOfSeveral(t *testing.T) {
+	dir := t.TempDir()
+	doc := start(t, "bench moe startup --tokens 1 --json --plot", filepath.Join(dir, "a.svg")).wait().document(t, exitOK)
+	require.Len(t, doc["reports"], 2)
+	for i, name := range []string{"moe", "startup"} {
+		assert.Subset(t, doc["reports"].([]any)[i], map[string]any{"name": name, "ranks": 8.0, "ok": true})
+		assert.FileExists(t, filepath.Join(dir, "a-"+name+".svg"))
+	}
 }
 
 func TestRun(t *testing.T) {

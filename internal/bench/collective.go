@@ -14,10 +14,7 @@ import (
 const (
 	floatBytes = 4
 
-	// Up to this size the all-reduce is also timed inside a kernel, whose one block has at most this
-	// many threads.
-	maxInKernelBytes   = 16 << 10
-	maxInKernelThreads = 512
+	maxInKernelBytes = 16 << 10 // of an all-reduce that is also timed inside a kernel
 )
 
 // A pattern is a collective. Its size is that of one piece, as in its call.
@@ -107,7 +104,7 @@ func (s *session) collectiveRow(ctx context.Context, bytes int, least time.Durat
 
 func (s *session) addInKernel(ctx context.Context, row *Row) error {
 	r, bytes := s.runner, row.Bytes
-	most := min(kernels.CopyShape(s.t.Device().Info(), 1).Threads, maxInKernelThreads)
+	most := min(kernels.CopyShape(s.t.Device().Info(), 1).Threads, maxStatefulThreads)
 	row.Threads = cmp.Or(s.Threads, min(most, threadsFor(bytes)))
 	ns, err := s.measureRenewed(ctx, 0, func() error { return s.fillPieces(ctx, bytes) }, func(count int) (time.Duration, error) {
 		result, err := r.Run(ctx, kernels.AllReduce, kernels.Shape{Blocks: 1, Threads: row.Threads}, s.comm, r.Dst, r.Src, bytes, count)

@@ -2,6 +2,7 @@ package bench
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/multipeer/multipeer/device"
@@ -74,19 +75,18 @@ func (s *session) probeMemory(ctx context.Context) (float64, error) {
 	if dev.Info().Kind == device.Host {
 		bytes = hostProbeBytes
 	}
-	var src device.Ptr
-	if s.t.Rank() == 0 {
-		buffer, err := dev.Alloc(2 * bytes)
-		if err != nil {
-			return 0, err
-		}
-		defer buffer.Free()
-		// Pages that were never written could all be the same one.
-		if err := buffer.Fill(1); err != nil {
-			return 0, err
-		}
-		src = buffer.Ptr()
+	if s.t.Rank() != 0 {
+		rate, err := s.copyRate(ctx, 0, 0, bytes)
+		return 2 * rate, err
 	}
-	rate, err := s.copyRate(ctx, src.Add(bytes), src, bytes)
-	return 2 * rate, err
+	buffer, err := dev.Alloc(2 * bytes)
+	if err != nil {
+		return 0, err
+	}
+	// Pages that were never written could all be the same one.
+	if err := buffer.Fill(1); err != nil {
+		return 0, err
+	}
+	rate, err := s.copyRate(ctx, buffer.Ptr().Add(bytes), buffer.Ptr(), bytes)
+	return 2 * rate, errors.Join(err, buffer.Free())
 }

@@ -20,8 +20,8 @@ const (
 	MaxThreads = 1024
 	MaxTokens  = 1 << 17
 	MaxCold    = 5 * time.Second // a kernel cannot be aborted during it
-	// With more, the ping-pong kernels would have too few registers to keep their state.
-	maxRoundTripThreads = 512
+	// With more, the kernels of pingpong and allreduce would have too few registers to keep their state.
+	maxStatefulThreads = 512
 
 	// wholeGPUBlocks is the most blocks that Blocks = 0 can mean. The channels are counted before
 	// the GPU is known.
@@ -120,26 +120,38 @@ func (o Options) Validate(ranks int) error {
 		return fmt.Errorf("%s has no cold time; only pingpong has", o.Name)
 	case o.Cold < 0 || o.Cold > MaxCold:
 		return fmt.Errorf("a silence of %v before each cold sample: use up to %v", o.Cold, MaxCold)
+	}
+	return cmp.Or(o.validateSizes(b), o.validateLaunch(b))
+}
+
+func (o Options) validateSizes(b benchmark) error {
+	switch {
 	case o.MinSize < 1:
 		return errors.New("the smallest size must be at least 1 byte")
 	case o.Name == "atomic" && o.MinSize%wordBytes != 0:
 		return fmt.Errorf("atomic works on words: use a smallest size that is a multiple of %d, not %v", wordBytes, o.MinSize)
 	case b.pattern != nil && b.pattern.sums && o.MinSize%floatBytes != 0:
 		return fmt.Errorf("%s sums floats: use a smallest size that is a multiple of %d, not %v", o.Name, floatBytes, o.MinSize)
-	case o.Tokens < 0 || o.Tokens > MaxTokens:
-		return fmt.Errorf("%d tokens: use 1 to %d, or 0 for the defaults", o.Tokens, MaxTokens)
 	case o.MinSize > o.MaxSize:
 		return fmt.Errorf("the smallest size, %v, is above the largest, %v", o.MinSize, o.MaxSize)
 	case o.MaxSize > MaxSize:
 		return fmt.Errorf("the largest size, %v, is above the limit of %v", o.MaxSize, MaxSize)
+	case o.Tokens < 0 || o.Tokens > MaxTokens:
+		return fmt.Errorf("%d tokens: use 1 to %d, or 0 for the defaults", o.Tokens, MaxTokens)
+	}
+	return nil
+}
+
+func (o Options) validateLaunch(b benchmark) error {
+	most := MaxThreads
+	if b.roundTrip() || b.pattern == allReduce {
+		most = maxStatefulThreads
+	}
+	switch {
 	case o.Blocks < 0 || o.Blocks > kernels.MaxBlocks:
 		return fmt.Errorf("%d blocks: use 1 to %d, or 0 for the whole GPU", o.Blocks, kernels.MaxBlocks)
-	case o.Name == "pingpong" && o.Threads > maxRoundTripThreads:
-		return fmt.Errorf("%d threads: pingpong takes at most %d", o.Threads, maxRoundTripThreads)
-	case b.pattern == allReduce && o.Threads > maxInKernelThreads:
-		return fmt.Errorf("%d threads: allreduce takes at most %d", o.Threads, maxInKernelThreads)
-	case o.Threads < 0 || o.Threads > MaxThreads:
-		return fmt.Errorf("%d threads: use 1 to %d, or 0 to pick by size", o.Threads, MaxThreads)
+	case o.Threads < 0 || o.Threads > most:
+		return fmt.Errorf("%d threads: %s takes 1 to %d, or 0 to pick by size", o.Threads, o.Name, most)
 	}
 	return nil
 }

@@ -25,7 +25,7 @@ func (s *session) shape(bytes int) kernels.Shape {
 	}
 	shape := kernels.CopyShape(info, min(s.maxBlocks, (bytes+worth-1)/worth))
 	if s.roundTrip() {
-		shape.Threads = min(shape.Threads, maxRoundTripThreads)
+		shape.Threads = min(shape.Threads, maxStatefulThreads)
 	}
 	shape.Threads = cmp.Or(s.Threads, min(shape.Threads, threadsFor(bytes)))
 	if s.NoScratch || s.roundTrip() {
