@@ -186,6 +186,34 @@ static void misuse_is_refused(void) {
   close_pair(pair);
 }
 
+// Go gives a signal stack to each thread that calls it.
+static int has_been_in_go(void) {
+  stack_t stack;
+  return sigaltstack(NULL, &stack) == 0 && !(stack.ss_flags & SS_DISABLE);
+}
+
+static void* exchange_on_a_new_thread(void* argument) {
+  const Pair* pair = argument;
+  for (int size = 8; size <= kSlot; size *= 32) {
+    void *sending, *receiving;
+    CHECK(post(pair->out, 0, size, &sending) == kSuccess);
+    CHECK(post(pair->in, 0, kSlot, &receiving) == kSuccess);
+    CHECK(await(receiving, NULL) == kSuccess && await(sending, NULL) == kSuccess);
+  }
+  CHECK(!has_been_in_go());
+  int count;
+  CHECK(CALL(kDevices, int*)(&count) == kSuccess && has_been_in_go());
+  return NULL;
+}
+
+static void messages_stay_out_of_go(void) {
+  Pair pair = connect_pair(kSlot);
+  pthread_t thread;
+  CHECK(pthread_create(&thread, NULL, exchange_on_a_new_thread, &pair) == 0);
+  CHECK(pthread_join(thread, NULL) == 0);
+  close_pair(pair);
+}
+
 // What ncclCommAbort does to a transfer under way.
 static void deregistered_memory_is_left_alone(void) {
   Pair pair = connect_pair(kHuge);
@@ -235,6 +263,7 @@ static void lost_peer_is_an_error(char** argv, int signal) {
   void *sending, *receiving;
   CHECK(post(out, 0, kHuge, &sending) == kSuccess && post(in, 0, kSlot, &receiving) == kSuccess);
   CHECK(kill(peer, signal) == 0);
+  if (signal == SIGSTOP) sleep(2);  // rather than spin
   CHECK(await(sending, NULL) == kRemoteError && strstr(warning, "cannot send to 127.0.0.1: "));
   CHECK(signal != SIGSTOP || strstr(warning, "silent for 2s"));  // the listener's timeout
   CHECK(post(out, 0, 8, &sending) == kRemoteError);
@@ -304,6 +333,7 @@ int main(int argc, char** argv) {
 
   a_full_connection_does_not_block();
   what_a_closed_sender_sent_still_arrives();
+  messages_stay_out_of_go();
   misuse_is_refused();
   deregistered_memory_is_left_alone();
   lost_peer_is_an_error(argv, SIGKILL);
