@@ -21,6 +21,7 @@ import (
 var (
 	litmusRounds = flag.Int("litmus.rounds", 100, "the least rounds of each litmus test, summed over its pairs of blocks")
 	litmusBlocks = flag.Int("litmus.blocks", 2, "the pairs of blocks that play at once")
+	litmusLimit  = flag.Duration("litmus.limit", 5*time.Minute, "how long all the tests of one variant may take")
 	litmusImage  = flag.String("litmus.image", "", "a cubin of testdata/litmus.cu, which saves compiling it for a GPU")
 )
 
@@ -34,7 +35,7 @@ var protocols = []struct {
 	noRelease  bool // it rests on no release store, on the host
 	scratch    int
 }{
-	{name: "put_signal"}, {name: "put_set"}, {name: "put_flag"}, {name: "put_message"}, {name: "put_flush"}, {name: "put_barrier"},
+	{name: "put_signal"}, {name: "put_set"}, {name: "put_flag"}, {name: "put_message"}, {name: "put_flush"}, {name: "flush_message"}, {name: "put_barrier"},
 	{name: "signal_get"}, {name: "packets", noRelease: true}, {name: "staging"},
 	{name: "put_engine", scratch: 32 << 10}, {name: "staging_engine", scratch: 32 << 10},
 	{name: "store_signal", mappedOnly: true}, {name: "put_atomic", noRelease: true}, {name: unordered, mappedOnly: true},
@@ -49,7 +50,7 @@ type litmusTally struct {
 }
 
 func TestLitmus(t *testing.T) {
-	ranktest.Everywhere(t, ranktest.Job{Ranks: 2, Mode: ranktest.Goroutines, Timeout: 5 * time.Minute}, func(r *ranktest.Rank) {
+	ranktest.Everywhere(t, ranktest.Job{Ranks: 2, Mode: ranktest.Goroutines, Timeout: *litmusLimit}, func(r *ranktest.Rank) {
 		dev, err := device.Open(device.Options{Kind: r.Job.Device, LocalRank: r.Rank})
 		require.NoError(r, err)
 		r.Cleanup(func() { require.NoError(r, dev.Close()) })

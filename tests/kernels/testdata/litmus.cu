@@ -120,6 +120,11 @@ LITMUS(put_flush, BLOCK, kFewBytes,
        return t.peer.channel((t.g.id() + 1) % t.g.count()).signal(t.g, t.tick()),
        return t.peer.consume(t.g, t.g.id()))
 
+LITMUS(flush_message, BLOCK, kFewBytes,
+       TRY(t.peer.channel(0).put(t.g, w, t.in, w, t.out, t.bytes)); TRY(t.peer.flush(t.g));
+       return t.channel.send(t.g, t.at(t.out), 8),
+       return t.channel.recv(t.g, t.at(t.flag), 8))
+
 LITMUS(put_barrier, BLOCK, kFewBytes,
        TRY(t.put()); return h.barrier(t.g, t.g.id()),
        return h.barrier(t.g, t.g.id()))

@@ -41,6 +41,9 @@ SCENARIO(put_then_tell) {
     if (way == kMessage) {
       MUST(t.send(t.next(), t.out(), round % 3 * 8));
       MUST(t.recv(t.prev(), t.in(), round % 3 * 8));
+    } else if (way == kFlush && round % 2 == 0) {
+      MUST(next.channel(kGroups + t.g.id()).send(t.g, t.out(), round % 3 * 8));
+      MUST(prev.channel(kGroups + t.g.id()).recv(t.g, t.in(), round % 3 * 8));
     } else if (way != kBarrier) {
       // After a flush, a channel that has not carried the put will do.
       const mp::Channel teller = way == kFlush ? next.channel(kGroups + t.g.id()) : channel;

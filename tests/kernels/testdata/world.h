@@ -52,7 +52,8 @@ class World {
       h.peers = upload(peers);
       h.queued_peers = mapped < size ? h.peers : nullptr;
       h.nvl_ranks = upload(ranks);
-      h.state = upload<RankState>({{reinterpret_cast<HostPage*>(memory.zeroed(sizeof(HostPage))), 0}});
+      h.state =
+          upload<RankState>({{reinterpret_cast<HostPage*>(memory.zeroed(sizeof(HostPage))), 0, 0}});
     }
   }
 

@@ -26,8 +26,14 @@ MULTIPEER_FN bool flush_queues(const Group& group, const Watch& watch, const Han
          flush_queues(watch, h.queued_peers, group.rank(), group.size(), h.world_size);
 }
 
-// For mapped peers a fence is enough. The barrier puts the group's stores before it, and it is
-// cumulative.
+// For the leader, after a barrier that puts the group's stores before the fence, which is
+// cumulative. Whoever hears of the flush must still acquire, and a packet's receiver does that only
+// if asked. So flushes are counted, and each channel's next message asks.
+MULTIPEER_FN void flush_mapped(const Watch& watch) {
+  fence();
+  add_local(&watch.rank->flushes, 1);
+}
+
 template <class Group>
 MULTIPEER_FN Status flush_peer(const Group& group, const Link& link) {
   if (!group.all(link.watch.healthy())) return link.watch.failure();
@@ -36,7 +42,7 @@ MULTIPEER_FN Status flush_peer(const Group& group, const Link& link) {
     if (link.entry.queued) {
       ok = start_flush(link.wire()) && finish_flush(link.wire());
     } else {
-      fence();
+      flush_mapped(link.watch);
     }
   }
   return link.watch.settle(group, ok);
@@ -45,7 +51,7 @@ MULTIPEER_FN Status flush_peer(const Group& group, const Link& link) {
 template <class Group>
 MULTIPEER_FN Status flush_all(const Group& group, const Watch& watch, const HandleData& h) {
   if (!group.all(watch.healthy())) return watch.failure();
-  if (group.is_leader()) fence();
+  if (group.is_leader()) flush_mapped(watch);
   return watch.settle(group, flush_queues(group, watch, h));
 }
 

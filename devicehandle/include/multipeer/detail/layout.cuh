@@ -57,7 +57,8 @@ struct HostPage {
 
 struct RankState {
   HostPage* host_page;
-  uint32_t failed;  // the Code of the first failed wait; never cleared
+  uint32_t failed;   // the Code of the first failed wait; never cleared
+  uint32_t flushes;  // of mapped peers, so far
 };
 
 struct alignas(16) PeerEntry {
@@ -84,6 +85,7 @@ struct alignas(16) PacketCursor {
   uint32_t line;
   uint32_t credit;  // the receiver's line, as last read (sender) or told (receiver)
   uint32_t sequence;
+  uint32_t flushes;  // sender: the rank's count at the last message
 };
 
 // Where one end stands in a staging ring. Counters wrap.

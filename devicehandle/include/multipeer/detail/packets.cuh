@@ -75,7 +75,8 @@ class PacketWriter : public Packets {
  public:
   MULTIPEER_FN PacketWriter(const Lane& lane, size_t bytes)
       : Packets(lane, &lane.state()->send.packets, lane.state()->send.packets, bytes),
-        unfenced_(load_nearby(&lane.state()->send.unfenced)) {}
+        flushes_(load_nearby(&lane.watch.rank->flushes)),
+        unfenced_(load_nearby(&lane.state()->send.unfenced) | (flushes_ ^ cursor_.flushes)) {}
 
   MULTIPEER_FN bool has_room() const { return reached(cursor_.credit, end() - kLines); }
 
@@ -92,8 +93,8 @@ class PacketWriter : public Packets {
     Vector* to = &lane_.there()->lines[slot(line)];
     const Vector both = packets(line, data);
     if (MULTIPEER_LIKELY((line != 0) | (unfenced_ == 0))) return store_halves(to, both);
-    // The channel's earlier puts and signals happen before this store, through the call's opening
-    // barrier, and so before whatever follows the receiver's acquire.
+    // Flushed puts, and the channel's earlier puts and signals, happen before this store, through
+    // the call's opening barrier, and so before whatever follows the receiver's acquire.
     store_release(&to->low, both.low | uint64_t{kFenced} << 32);
     store_relaxed(&to->high, both.high);
     store_local(&lane_.state()->send.unfenced, 0);
@@ -117,7 +118,9 @@ class PacketWriter : public Packets {
   }
 
   // By the leader, between a barrier that follows every thread's construction and the call's last.
-  MULTIPEER_FN void commit() const { *home_ = {end(), cursor_.credit, cursor_.sequence + 1}; }
+  MULTIPEER_FN void commit() const {
+    *home_ = {end(), cursor_.credit, cursor_.sequence + 1, flushes_};
+  }
 
  private:
   MULTIPEER_FN Vector packets(uint32_t line, uint64_t data) const {
@@ -125,7 +128,7 @@ class PacketWriter : public Packets {
     return {tag_bits | (data & 0xffffffff), tag_bits | data >> 32};
   }
 
-  uint32_t unfenced_;
+  uint32_t flushes_, unfenced_;
 };
 
 class PacketReader : public Packets {
@@ -185,14 +188,14 @@ class PacketReader : public Packets {
 
   // By the leader, between a barrier that follows every thread's construction and the call's last.
   MULTIPEER_FN void commit() const {
-    *home_ = {end(), owes_credit() ? end() : cursor_.credit, cursor_.sequence + 1};
+    *home_ = {end(), owes_credit() ? end() : cursor_.credit, cursor_.sequence + 1, 0};
   }
 
   // In place of commit and return_credit, for a mapped peer and at most kCreditLines.
   MULTIPEER_FN void commit_with_earlier_credit() const {
     const bool owes = cursor_.line - cursor_.credit >= kCreditLines;
     if (owes) store_relaxed(&lane_.there()->lines_taken, cursor_.line);
-    *home_ = {end(), owes ? cursor_.line : cursor_.credit, cursor_.sequence + 1};
+    *home_ = {end(), owes ? cursor_.line : cursor_.credit, cursor_.sequence + 1, 0};
   }
 
   // By the leader, after a barrier that follows every thread's reads.

@@ -2,7 +2,7 @@
 //
 // A trip through memory takes 300 cycles, and a lone warp needs five for an instruction. So all
 // that is unusual is left to the general call, and the cursor is read ahead of the opening barrier,
-// which the last call's closing one allows.
+// which the last call's closing one allows. A group that takes a channel over has synchronised.
 #pragma once
 
 #include <multipeer/detail/message.cuh>
