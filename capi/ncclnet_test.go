@@ -18,12 +18,10 @@ func newPluginRig(tb testing.TB, programs ...string) pluginRig {
 	tb.Helper()
 	gcc, r := testenv.Tool(tb, "gcc"), pluginRig{tb.TempDir()}
 	r.run(tb, nil, "./install.sh", r.prefix)
+	_, err := os.ReadDir("testdata") // so that Go's test cache notices a change to its files
+	require.NoError(tb, err)
 	for _, name := range programs {
 		source := "testdata/" + name + ".c"
-		for _, input := range []string{source, "testdata/ncclnet_caller.h"} {
-			_, err := os.Stat(input) // tells Go's test cache of the file
-			require.NoError(tb, err)
-		}
 		r.run(tb, nil, gcc, "-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-o", r.path(name), source,
 			"-I", r.path("include"), "-L", r.path("lib"), "-Wl,--as-needed", "-lmultipeer", "-ldl")
 	}
