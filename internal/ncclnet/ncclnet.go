@@ -12,6 +12,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"time"
 
@@ -100,11 +101,11 @@ func (n *Net) Device(index int) (Device, error) {
 
 // String describes the interfaces and settings, for NCCL's log.
 func (n *Net) String() string {
-	text := "using"
+	devices := make([]string, len(n.devices))
 	for i, d := range n.devices {
-		text += fmt.Sprintf(" [%d]%s:%v", i, d.Name, d.Addr)
+		devices[i] = fmt.Sprintf("[%d]%s:%v", i, d.Name, d.Addr)
 	}
-	return fmt.Sprintf("%s; %d flows a connection, %d threads", text, n.Flows, n.Threads)
+	return fmt.Sprintf("using %s; %d flows a connection, %d threads", strings.Join(devices, " "), n.Flows, n.Threads)
 }
 
 // Close ends all that the Net has made. It is the last call to any of that.
