@@ -163,10 +163,23 @@ func (m *Mesh) unconnected() []int {
 // the elder's all-gather, by a rank that is frozen.
 func (m *Mesh) blameUnconnected(peer int) {
 	if m.elder != nil {
-		if m.elder.RollCall(); m.elder.Err() != nil {
-			m.fail(m.elder.fault)
-		}
+		m.elder.RollCall()
+		m.heedElder()
 	}
 	m.fail(&Fault{Rank: peer, Late: true, Reason: fmt.Sprintf(
 		"had no connection with rank %d by the deadline; if it is alive, look for a firewall, or set MULTIPEER_SOCKET_IFNAME", m.rank)})
+}
+
+// heedElder adopts the elder's verdict, if one comes soon.
+func (m *Mesh) heedElder() {
+	if m.elder == nil {
+		return
+	}
+	select {
+	case <-m.elder.Done():
+		m.fail(m.elder.fault)
+	case <-m.failed:
+	case <-m.closing:
+	case <-time.After(grace):
+	}
 }

@@ -88,7 +88,11 @@ func (m *Mesh) read(l *link) {
 	m.mu.Lock()
 	l.gone, l.left = true, err == nil
 	m.advanceRoll()
+	joining := m.completed == 0
 	m.mu.Unlock()
+	if err != nil && joining {
+		m.heedElder() // the neighbour may have left over its verdict
+	}
 	switch {
 	case err == nil:
 		l.conn.Drop()

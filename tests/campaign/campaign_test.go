@@ -7,6 +7,7 @@
 package campaign_test
 
 import (
+	"context"
 	"flag"
 	"fmt"
 	"maps"
@@ -33,7 +34,7 @@ var (
 	together  = flag.Int("together", 8, "how many cases run at once")
 	deadline  = flag.Duration("deadline", 3*time.Second, "the Timeout of the cases that need one")
 	hangLimit = flag.Duration("hang", 2*time.Minute, "how long a case may take")
-	budget    = flag.Duration("budget", 24*time.Hour, "no case starts later than this")
+	budget    = flag.Duration("budget", 24*time.Hour, "when to give up the cases that are left")
 )
 
 func TestCampaign(t *testing.T) {
@@ -46,15 +47,20 @@ func TestCampaign(t *testing.T) {
 	require.NoError(t, err)
 	require.True(t, *mostRanks >= 2 && *together >= 1, "-ranks must be 2 or more, and -together 1 or more")
 
+	if on == device.CUDA {
+		require.Empty(t, os.Getenv("CUDA_MPS_PIPE_DIRECTORY"), "clients of MPS must not be killed")
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), *budget)
+	defer cancel()
 	sum, start := newTally(), time.Now()
 	var running errgroup.Group
 	running.SetLimit(*together)
-	for i := 0; i < *cases && time.Since(start) < *budget; i++ {
-		running.Go(func() error { return play(t, newTrial(*firstSeed+uint64(i), among, on, *mostRanks, *deadline), sum) })
+	for i := 0; i < *cases && ctx.Err() == nil; i++ {
+		running.Go(func() error { return play(ctx, t, newTrial(*firstSeed+uint64(i), among, on, *mostRanks, *deadline), sum) })
 	}
 	require.NoError(t, running.Wait())
 	t.Logf("on the %s device, in %v:\n%v", on, time.Since(start).Round(time.Second), sum)
-	require.Equal(t, *cases, sum.cases, "cases that started within the budget")
+	require.Equal(t, *cases, sum.cases, "cases that ended within the budget")
 }
 
 func chosenFaults(t *testing.T) (among []fault) {
@@ -68,16 +74,20 @@ func chosenFaults(t *testing.T) (among []fault) {
 	return among
 }
 
-func play(t *testing.T, c trial, sum *tally) error {
-	o, err := c.run(t.Context(), *hangLimit)
+func play(ctx context.Context, t *testing.T, c trial, sum *tally) error {
+	start := time.Now()
+	o, err := c.run(ctx, *hangLimit)
 	repeated := err == nil && c.spoilt(o) && !slices.ContainsFunc(c.judge(o), func(what offence) bool {
 		return what == hung || what == wrongBytes || what == leaked || what == crashed
 	})
 	if repeated {
 		c.Deadline *= 4
-		o, err = c.run(t.Context(), *hangLimit)
+		o, err = c.run(ctx, *hangLimit)
 	}
-	if err != nil {
+	if ctx.Err() != nil {
+		t.Logf("%v: given up after %v", &c, time.Since(start).Round(time.Millisecond))
+		return nil
+	} else if err != nil {
 		return err
 	}
 	offences := c.judge(o)
