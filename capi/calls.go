@@ -68,7 +68,9 @@ func mp_wait(tm C.mp_team, s C.mp_stream, peer, slot C.int, compare C.mp_compare
 
 //export mp_consume
 func mp_consume(tm C.mp_team, s C.mp_stream, peer, slot C.int, count C.uint64_t) C.mp_result {
-	return guardCall(tm, s, func() transport.Call { return transport.Consume{Peer: int(peer), Slot: int(slot), Count: uint64(count)} })
+	return guardCall(tm, s, func() transport.Call {
+		return transport.Consume{Peer: int(peer), Slot: int(slot), Count: uint64(count)}
+	})
 }
 
 //export mp_send

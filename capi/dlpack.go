@@ -25,5 +25,7 @@ func dlpack_retain(w C.mp_window) (lease C.uint64_t) {
 
 //export dlpack_release
 func dlpack_release(lease C.uint64_t) {
-	guard(func() error { return leases.end(handleFields{lease}, func(release releaser) error { return release() }) })
+	guard(func() error {
+		return leases.end(handleFields{lease}, func(release releaser) error { return release() })
+	})
 }

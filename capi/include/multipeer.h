@@ -141,7 +141,7 @@ mp_result mp_transport_close(mp_transport transport);
 mp_result mp_transport_err(mp_transport transport);
 // Fails the transport on all ranks, with this one at fault.
 mp_result mp_transport_abort(mp_transport transport, const char* reason);
-// What the rank's kernels wait for, and its counters, as JSON that you free(). It waits for nothing.
+// What the rank's kernels wait for, and its counters, as JSON that you free(). It never waits.
 mp_result mp_transport_inspect(mp_transport transport, char** json);
 // Makes a connected transport of the ranks that call it, if at_least do. Unless it is NULL,
 // `survivors` has room for the old size, and gets each new rank's old number. Close both.

@@ -15,6 +15,9 @@ static void work(mp_bootstrap bootstrap) {
   const mp_team world = mp_transport_world(t);
   const int next = (rank + 1) % size, prev = (rank + size - 1) % size;
   EXPECT(!strcmp(mp_transport_type(t, rank), "self") && mp_transport_connected(t, next) == 1);
+  mp_team ends;  // ranks 2 and 0
+  OK(mp_team_strided(world, 2, -2, 2, &ends));
+  EXPECT(rank == 1 ? !ends.id : mp_team_from_world(ends, 0) == 1 && mp_team_to_world(ends, 0) == 2);
 
   mp_window window;
   mp_stream stream;

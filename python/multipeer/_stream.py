@@ -15,7 +15,7 @@ from ._waiting import poll
 class Stream:
     """A queue of work that runs beside all others. Make one with `Transport.new_stream`.
 
-    Their libraries do not know of it, so it holds the arrays that its calls use until `sync`.
+    PyTorch and NumPy do not know of it, so it holds the arrays that its calls use until `sync`.
     """
 
     def __init__(self, stream: int) -> None:

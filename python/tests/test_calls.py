@@ -121,5 +121,6 @@ def test_a_kernel_takes_each_kind_of_argument(tmp_path):
 
 def test_a_handle_is_one_element_for_cupy():
     with alone() as t:
-        handle = t.world.device_handle()
-    assert (handle.numpy().size, handle.numpy().tobytes()) == (1, handle)
+        comm = multipeer.Communicator(t.world)
+        for handle in (t.world.device_handle(), t.new_window(8).handle(), comm.handle()):
+            assert any(handle) and (handle.numpy().size, handle.numpy().tobytes()) == (1, handle)
