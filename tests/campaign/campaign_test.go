@@ -56,7 +56,9 @@ func TestCampaign(t *testing.T) {
 	var running errgroup.Group
 	running.SetLimit(*together)
 	for i := 0; i < *cases && ctx.Err() == nil; i++ {
-		running.Go(func() error { return play(ctx, t, newTrial(*firstSeed+uint64(i), among, on, *mostRanks, *deadline), sum) })
+		running.Go(func() error {
+			return play(ctx, t, newTrial(*firstSeed+uint64(i), among, on, *mostRanks, *deadline), sum)
+		})
 	}
 	require.NoError(t, running.Wait())
 	t.Logf("on the %s device, in %v:\n%v", on, time.Since(start).Round(time.Second), sum)
@@ -96,6 +98,18 @@ func play(ctx context.Context, t *testing.T, c trial, sum *tally) error {
 	}
 	sum.add(&c, o, offences, repeated)
 	return nil
+}
+
+// Its peers' calls hang, for a link in Exchange and for a descriptor in NewWindow.
+func TestARankThatAcceptsNoConnectionIsNamed(t *testing.T) {
+	accept := slices.IndexFunc(refusable, func(call systemCall) bool { return call.name == "accept4" })
+	for from, hosts := range map[stage]int{exchanging: 3, allocating: 1} {
+		t.Run(from.String(), func(t *testing.T) {
+			t.Parallel()
+			c := trial{Device: device.Host, Ranks: 3, Hosts: hosts, Deadline: *deadline, Fault: refuse, Pick: accept, Victim: 1, Stage: from}
+			require.NoError(t, play(t.Context(), t, c, newTally()))
+		})
+	}
 }
 
 func TestTheJudgeNotices(t *testing.T) {

@@ -187,23 +187,32 @@ func resetConnection(fd int) {
 	}
 }
 
-// refusable holds the system calls by which a rank gets memory and connections. The calls of the GPU's
-// and the NIC's drivers fail in turn on their stubs, in the tests of transport and ibgda.
-var refusable = []struct {
+type systemCall struct {
 	name   string
 	number uint32
-}{
+}
+
+// refusable holds the system calls by which a rank gets memory and connections. The calls of the GPU's
+// and the NIC's drivers fail in turn on their stubs, in the tests of transport and ibgda.
+var refusable = []systemCall{
 	{"memfd_create", unix.SYS_MEMFD_CREATE}, {"socket", unix.SYS_SOCKET}, {"connect", unix.SYS_CONNECT},
 	{"accept4", unix.SYS_ACCEPT4}, {"ftruncate", unix.SYS_FTRUNCATE}, {"bind", unix.SYS_BIND}, {"listen", unix.SYS_LISTEN},
 	{"sendmsg", unix.SYS_SENDMSG}, {"recvmsg", unix.SYS_RECVMSG}, {"epoll_create1", unix.SYS_EPOLL_CREATE1},
-	{"eventfd2", unix.SYS_EVENTFD2}, {"setsockopt", unix.SYS_SETSOCKOPT},
+	{"eventfd2", unix.SYS_EVENTFD2}, {"setsockopt", unix.SYS_SETSOCKOPT}, {"mmap", unix.SYS_MMAP},
 }
 
 // refuseCall makes a system call fail in all threads, as it does when the system is short of memory.
 func refuseCall(number uint32) {
+	const load, fourthArgument = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, 40
+	var spared uint8
+	if number == unix.SYS_MMAP { // Go's runtime cannot do without its private mappings
+		spared = 1
+	}
 	filter := []unix.SockFilter{
-		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS}, // the call's number
-		{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: number, Jf: 1},
+		{Code: load}, // the call's number
+		{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: number, Jf: 3},
+		{Code: load, K: fourthArgument},
+		{Code: unix.BPF_JMP | unix.BPF_JSET | unix.BPF_K, K: unix.MAP_SHARED, Jf: spared},
 		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ERRNO | uint32(unix.ENOMEM)},
 		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW},
 	}
