@@ -167,7 +167,9 @@ class PacketReader : public Packets {
       const uint32_t error =
           ((tag_of(got.low) ^ tag(line)) | (tag_of(got.high) ^ tag(line))) & ~kFenced;
       if (error == 0) {
-        if (tag_of(got.low) & kFenced) load_acquire(&from->low);
+        // The word cannot change, but a branch must depend on the load: if its value is dead, ptxas
+        // 12.9 drops the condition with it, and the acquire is lost.
+        if (tag_of(got.low) & kFenced && load_acquire(&from->low) != got.low) continue;
         data = data_of(got);
         return true;
       }
