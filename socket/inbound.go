@@ -41,6 +41,7 @@ type inLane struct {
 	starting int          // the next arrival to start
 	bodies   bytes.Buffer // the short ones, from that arrival's on
 	held     int          // slots for short bodies
+	inLine   bool         // for the stage's word
 	// count is of the retired arrivals. Adding to it is an acquire and a release, so it also keeps the plain
 	// stores of one arrival from being seen before those of the last.
 	count atomic.Uint64
@@ -200,7 +201,7 @@ func (s *session) start(l *inLane, a *arrival) bool {
 func (s *stage) start(l *inLane, a *arrival) bool {
 	switch {
 	case a.op.isAtomic():
-		return s.update(a)
+		return s.update(l, a)
 	case a.parcel.Size > 0:
 	case a.target.isWord():
 		a.copied = s.store(a.target, wordOf(l.bodies.Next(a.target.size)))
@@ -215,11 +216,12 @@ func (s *stage) start(l *inLane, a *arrival) bool {
 }
 
 // update takes an atomic on the GPU one step further, and reports whether its store is on the way.
-func (s *stage) update(a *arrival) bool {
+func (s *stage) update(l *inLane, a *arrival) bool {
 	if a.slot.bytes == nil {
-		if !a.slot.take(&s.word, wordBytes, &s.updating) {
+		if !s.turns.isNext(l) || !a.slot.take(&s.word, wordBytes, &s.updating) {
 			return false
 		}
+		s.turns.leave(l)
 		a.copied = s.load(a.slot.bytes, a.target)
 	}
 	if !a.copied.Done() {
@@ -261,6 +263,9 @@ func (s *session) drop(l *inLane) {
 
 // discard drops the arrivals of an ended session, each once the GPU has let go of it.
 func (s *session) discard(l *inLane) {
+	if l.inLine {
+		s.proxy.stage.turns.leave(l)
+	}
 	for l.len() > 0 && s.proxy.stage.over(l.front().copied) {
 		s.drop(l)
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/driver"
@@ -25,6 +26,7 @@ type stage struct {
 	// word is one slot. An atomic holds it from its load to its store, which keeps all others out.
 	word     pool
 	updating int
+	turns    line
 	err      error
 
 	buffer  *device.Buffer
@@ -92,6 +94,23 @@ func (s *stage) commit() error {
 
 // over reports whether a copy is done, or never will be. Without a stage there are no copies.
 func (s *stage) over(copied flow.Ticket) bool { return copied.Done() || s.err != nil }
+
+// A line holds the lanes that wait for the word, the longest waiter first. Without it, ranks that spin on
+// a lock would keep out the atomic that gives it up.
+type line []*inLane
+
+// isNext puts a lane in line unless it is there, and reports whether it stands first.
+func (q *line) isNext(l *inLane) bool {
+	if !l.inLine {
+		*q, l.inLine = append(*q, l), true
+	}
+	return (*q)[0] == l
+}
+
+func (q *line) leave(l *inLane) {
+	at := slices.Index(*q, l)
+	*q, l.inLine = slices.Delete(*q, at, at+1), false
+}
 
 // A pool is the free slots of one size.
 type pool struct{ free [][]byte }
