@@ -1,6 +1,7 @@
 // The kernels of expert dispatch and combine. Each needs the one before to have ended on its own
 // rank.
 #include "experts_combine.cuh"
+#include "experts_count.cuh"
 #include "experts_dispatch.cuh"
 #include "experts_route.cuh"
 
@@ -14,6 +15,10 @@ namespace multipeer::collective::experts {
 // Whether the batch was routed. All ranks find the same, unless the transport has failed.
 MULTIPEER_FN bool proceeds(const Communicator& comm, const Layer& layer) {
   return this_block().all(layer.summary->status == Code::ok && comm.team().healthy());
+}
+
+MULTIPEER_EXPERTS_KERNEL(mp_layer_count, const __grid_constant__ Batch batch) {
+  Counter(comm.team().size(), layer, batch).run();
 }
 
 MULTIPEER_EXPERTS_KERNEL(mp_layer_route, const __grid_constant__ Batch batch) {

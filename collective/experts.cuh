@@ -64,6 +64,7 @@ struct Layer {
   Term* terms;          // [tokens][top_k]
 
   MULTIPEER_FN size_t row_bytes() const { return octets * sizeof(Octet); }
+  MULTIPEER_FN uint32_t bad_bucket(int members) const { return experts + members; }
   MULTIPEER_FN uint32_t bucket_stride(int members) const { return (experts + members + 4) / 4 * 4; }
 
   template <class T>
@@ -86,6 +87,10 @@ constexpr uint32_t kRepeated = ~0u;  // the place of a choice whose rank has the
 MULTIPEER_FN uint32_t run_length(uint32_t tokens) {
   const uint32_t even = (tokens + kMaxRuns - 1) / kMaxRuns;
   return even < 2 ? 2 : even;
+}
+
+MULTIPEER_FN uint32_t run_count(uint32_t tokens) {
+  return (tokens + run_length(tokens) - 1) / run_length(tokens);
 }
 
 // A block's part of some rows.

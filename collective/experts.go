@@ -68,14 +68,15 @@ type Routing struct {
 }
 
 const (
-	route = iota
+	countChoices = iota
+	route
 	dispatch
 	index
 	giveBack
 	gatherSums
 )
 
-var expertKernels = [...]string{route: "route", dispatch: "dispatch", index: "index", giveBack: "give_back", gatherSums: "gather"}
+var expertKernels = [...]string{countChoices: "count", route: "route", dispatch: "dispatch", index: "index", giveBack: "give_back", gatherSums: "gather"}
 
 // NewExperts makes the buffers of a layer. Like [New] it is collective over the whole job, and an error on one
 // rank is an error on all. The members of a team must give the same options.
@@ -174,8 +175,8 @@ func (e *Experts) Dispatch(s *device.Stream, tokens Place, count int, ids, weigh
 		err = errors.New("ids and weights must be set, and aligned")
 	default:
 		b := batch{Window: tokens.Window.Handle(), Offset: tokens.Offset, IDs: ids, Weights: weights, Tokens: count}
-		if err = e.launch(s, route, b); err == nil {
-			err = errors.Join(e.launch(s, dispatch, b), e.launch(s, index))
+		if err = e.launch(s, countChoices, b); err == nil {
+			err = errors.Join(e.launch(s, route, b), e.launch(s, dispatch, b), e.launch(s, index))
 		}
 	}
 	return e.comm.explain("dispatch", err)

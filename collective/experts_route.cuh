@@ -1,4 +1,4 @@
-// Routing: one block counts the choices, and all ranks work out where each token goes.
+// Routing: one block sums the runs' counts, and all ranks work out where each token goes.
 #pragma once
 
 #include "experts.cuh"
@@ -10,21 +10,14 @@ class Router {
   MULTIPEER_FN Router(const Communicator& comm, const Layer& layer, const Batch& batch)
       : comm_(comm),
         layer_(layer),
-        batch_(batch),
         members_(comm.team().size()),
         rank_(comm.team().rank()),
         stride_(layer.bucket_stride(members_)),
         tokens_(static_cast<uint32_t>(batch.tokens)),
-        length_(run_length(tokens_)),
-        runs_((tokens_ + length_ - 1) / length_) {}
+        runs_(run_count(tokens_)) {}
 
   // The all-gather also tells that every rank has finished with the last batch.
   MULTIPEER_FN void run() const {
-    for_each(block_, runs_ * stride_, [&](uint32_t i) { layer_.histogram[i] = 0; });
-    block_.sync();
-    for_each(block_, 2 * runs_,
-             [&](uint32_t i) { i < runs_ ? count_experts(i) : count_ranks(i - runs_); });
-    block_.sync();
     for_each(block_, stride_, [&](uint32_t bucket) { sum_runs(bucket); });
     const Place all{layer_.window, layer_.counts};
     const size_t bytes = stride_ * sizeof(uint32_t);
@@ -43,43 +36,10 @@ class Router {
   }
 
  private:
-  MULTIPEER_FN uint32_t bad_bucket() const { return layer_.experts + members_; }
   MULTIPEER_FN uint32_t* counts(int member) const {
     return layer_.local<uint32_t>(layer_.counts) + member * stride_;
   }
   MULTIPEER_FN uint32_t* totals() const { return layer_.starts + stride_; }
-  MULTIPEER_FN bool is_expert(int64_t id) const {
-    return static_cast<uint64_t>(id) < layer_.experts;
-  }
-
-  MULTIPEER_FN uint32_t first_choice(uint32_t run) const {
-    return (run * length_ < tokens_ ? run * length_ : tokens_) * layer_.top_k;
-  }
-
-  MULTIPEER_FN void count_experts(uint32_t run) const {
-    uint32_t* buckets = layer_.histogram + run * stride_;
-    for (uint32_t i = first_choice(run); i < first_choice(run + 1); ++i) {
-      const int64_t id = batch_.ids[i];
-      if (id != -1) layer_.places[i] = buckets[is_expert(id) ? id : bad_bucket()]++;
-    }
-  }
-
-  MULTIPEER_FN void count_ranks(uint32_t run) const {
-    uint32_t* buckets = layer_.histogram + run * stride_ + layer_.experts;
-    uint32_t* places = layer_.places + tokens_ * layer_.top_k;
-    for (uint32_t token = first_choice(run); token < first_choice(run + 1); token += layer_.top_k) {
-      for (uint32_t i = token; i < token + layer_.top_k; ++i) {
-        if (!is_expert(batch_.ids[i])) continue;
-        const uint32_t rank = static_cast<uint32_t>(batch_.ids[i]) / layer_.experts_per_rank;
-        bool repeated = false;
-        for (uint32_t j = token; j < i; ++j) {
-          repeated |= static_cast<uint64_t>(batch_.ids[j]) - rank * layer_.experts_per_rank <
-                      layer_.experts_per_rank;
-        }
-        places[i] = repeated ? kRepeated : buckets[rank]++;
-      }
-    }
-  }
 
   // Leaves in each run's bucket the count of the runs before it.
   MULTIPEER_FN void sum_runs(uint32_t bucket) const {
@@ -131,7 +91,7 @@ class Router {
     uint32_t needed = own;
     for (int member = 0; member < members_; ++member)
       needed = by_rank[member] > needed ? by_rank[member] : needed;
-    if (totals()[bad_bucket()] != 0) return {Code::bad_argument, 0, 0, 0, needed};
+    if (totals()[layer_.bad_bucket(members_)] != 0) return {Code::bad_argument, 0, 0, 0, needed};
     if (needed > layer_.capacity) return {Code::no_room, 0, 0, 0, needed};
     return {Code::ok, tokens_, by_rank[rank_], own, needed};
   }
@@ -139,9 +99,8 @@ class Router {
   const Block block_;
   const Communicator& comm_;
   const Layer& layer_;
-  const Batch& batch_;
   const int members_, rank_;
-  const uint32_t stride_, tokens_, length_, runs_;
+  const uint32_t stride_, tokens_, runs_;
 };
 
 }  // namespace multipeer::collective::experts

@@ -57,7 +57,7 @@ const checkedBarriers = 100
 
 // barrierRow times the barrier of all ranks, each with one block.
 func (s *session) barrierRow(ctx context.Context, _ int, least time.Duration) (Row, error) {
-	most := kernels.CopyShape(s.t.Device().Info(), 1).Threads
+	most := min(kernels.CopyShape(s.t.Device().Info(), 1).Threads, maxStatefulThreads)
 	shape := kernels.Shape{Blocks: 1, Threads: cmp.Or(s.Threads, min(most, (s.t.Size()+31)/32*32))}
 	ns, err := s.measure(ctx, least, func(count int) (time.Duration, error) {
 		result, err := s.runner.Run(ctx, kernels.Barrier, shape, count)

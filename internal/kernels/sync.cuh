@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(1024)
 }
 
 // The first barrier keeps the other ranks' launches out of the time.
-extern "C" __global__ void __launch_bounds__(1024)
+extern "C" __global__ void __launch_bounds__(512, 1)
     mp_barrier(Handle h, Result* results, int64_t count) {
   const Block block = this_block();
   if (results->ok(h.barrier(block))) results->time(count, [&] { return h.barrier(block); });

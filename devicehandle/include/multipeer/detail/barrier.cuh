@@ -21,9 +21,13 @@ MULTIPEER_FN bool arrive(const Link& link, uint32_t id) {
 
 MULTIPEER_FN bool await_arrival(const Link& link, uint32_t id) {
   const uint32_t* flag = link.shape.barrier_flag(link.entry.inbox, id);
-  uint32_t& epoch = *in_global(link.shape.barrier_epoch(link.entry.state, id));
-  uint32_t seen;
-  return await_counter(link.watch, Wait::barrier, id, flag, ++epoch, seen);
+  uint32_t* epoch = in_global(link.shape.barrier_epoch(link.entry.state, id));
+  // The epoch and the first poll make the trip to memory together.
+  const uint32_t last = load_nearby(epoch);
+  uint32_t seen = load_acquire(flag);
+  *epoch = last + 1;
+  return reached(seen, last + 1) ||
+         await_counter(link.watch, Wait::barrier, id, flag, last + 1, seen);
 }
 
 // `link_to(i)` gives member i. Epochs are counted for each pair, so teams that overlap may use one
