@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
 	"syscall"
 	"time"
@@ -109,11 +110,14 @@ func (c *trial) start(ctx context.Context, o *outcome, port int, folder string, 
 		return err
 	}
 	defer listener.Close()
-	root, rootErr := listener.File()
+	root, err := listener.File()
+	if err != nil {
+		return err
+	}
 	defer root.Close()
 	binary, binaryErr := os.Executable()
 	description, err := json.Marshal(c)
-	if err := errors.Join(rootErr, binaryErr, err); err != nil {
+	if err := errors.Join(binaryErr, err); err != nil {
 		return err
 	}
 	timeout := time.Hour
@@ -122,7 +126,8 @@ func (c *trial) start(ctx context.Context, o *outcome, port int, folder string, 
 	}
 	shared := append(os.Environ(), trialVariable+"="+string(description), "TMPDIR="+folder, "GORACE=atexit_sleep_ms=0",
 		env.Size.Assign(c.Ranks), env.Addr.Assign(listener.Addr()), env.Token.Assign(rand.Text()),
-		env.Timeout.Assign(timeout), env.SocketIfname.Assign("=lo"))
+		env.Timeout.Assign(timeout), env.SocketIfname.Assign("=lo"),
+		"CUDA_MPS_PIPE_DIRECTORY="+filepath.Join(folder, "none")) // clients of MPS must not be killed
 
 	for rank := range o.ranks {
 		reader, writer, err := os.Pipe()
@@ -133,7 +138,7 @@ func (c *trial) start(ctx context.Context, o *outcome, port int, folder string, 
 		p.cmd = exec.CommandContext(ctx, binary, "-test.run=^TestCampaign$")
 		p.cmd.Env = append([]string{env.Rank.Assign(rank)}, shared...)
 		p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr, p.cmd.ExtraFiles = gate, &p.output, &p.output, []*os.File{writer}
-		p.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+		p.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true} // a stopped rank in an orphaned group would get SIGHUP
 		if rank == 0 {
 			p.cmd.ExtraFiles, p.cmd.Env = append(p.cmd.ExtraFiles, root), append(p.cmd.Env, env.ListenFD.Assign(listenerFD))
 		}
