@@ -32,59 +32,59 @@ func message(peer, channel, channels C.int, buffer unsafe.Pointer, bytes C.size_
 	return transport.Send{Peer: int(peer), Channel: int(channel), Channels: int(channels), Buffer: devicePtr(buffer), Bytes: length(bytes)}
 }
 
-//export mp_put
-func mp_put(tm C.mp_team, s C.mp_stream, peer, channel C.int, dst, src C.mp_place, bytes C.size_t) C.mp_result {
+//export mp_team_put
+func mp_team_put(tm C.mp_team, s C.mp_stream, peer, channel C.int, dst, src C.mp_place, bytes C.size_t) C.mp_result {
 	return guardCall(tm, s, func() transport.Call { return move(peer, channel, dst, src, bytes) })
 }
 
-//export mp_get
-func mp_get(tm C.mp_team, s C.mp_stream, peer, channel C.int, dst, src C.mp_place, bytes C.size_t) C.mp_result {
+//export mp_team_get
+func mp_team_get(tm C.mp_team, s C.mp_stream, peer, channel C.int, dst, src C.mp_place, bytes C.size_t) C.mp_result {
 	return guardCall(tm, s, func() transport.Call { return transport.Get(move(peer, channel, dst, src, bytes)) })
 }
 
-//export mp_flush
-func mp_flush(tm C.mp_team, s C.mp_stream) C.mp_result {
+//export mp_team_flush
+func mp_team_flush(tm C.mp_team, s C.mp_stream) C.mp_result {
 	return guardCall(tm, s, func() transport.Call { return transport.Flush{} })
 }
 
-//export mp_barrier
-func mp_barrier(tm C.mp_team, s C.mp_stream, id C.int) C.mp_result {
+//export mp_team_barrier
+func mp_team_barrier(tm C.mp_team, s C.mp_stream, id C.int) C.mp_result {
 	return guardCall(tm, s, func() transport.Call { return transport.Barrier{ID: int(id)} })
 }
 
-//export mp_signal
-func mp_signal(tm C.mp_team, s C.mp_stream, peer, channel, slot C.int, value C.uint64_t, add C.int) C.mp_result {
+//export mp_team_signal
+func mp_team_signal(tm C.mp_team, s C.mp_stream, peer, channel, slot C.int, value C.uint64_t, add C.int) C.mp_result {
 	return guardCall(tm, s, func() transport.Call {
 		return transport.Signal{Peer: int(peer), Channel: int(channel), Slot: int(slot), Value: uint64(value), Add: add != 0}
 	})
 }
 
-//export mp_wait
-func mp_wait(tm C.mp_team, s C.mp_stream, peer, slot C.int, compare C.mp_compare, value C.uint64_t) C.mp_result {
+//export mp_team_wait
+func mp_team_wait(tm C.mp_team, s C.mp_stream, peer, slot C.int, compare C.mp_compare, value C.uint64_t) C.mp_result {
 	return guardCall(tm, s, func() transport.Call {
 		return transport.Wait{Peer: int(peer), Slot: int(slot), Compare: transport.Compare(compare), Value: uint64(value)}
 	})
 }
 
-//export mp_consume
-func mp_consume(tm C.mp_team, s C.mp_stream, peer, slot C.int, count C.uint64_t) C.mp_result {
+//export mp_team_consume
+func mp_team_consume(tm C.mp_team, s C.mp_stream, peer, slot C.int, count C.uint64_t) C.mp_result {
 	return guardCall(tm, s, func() transport.Call {
 		return transport.Consume{Peer: int(peer), Slot: int(slot), Count: uint64(count)}
 	})
 }
 
-//export mp_send
-func mp_send(tm C.mp_team, s C.mp_stream, peer, channel, channels C.int, src *C.const_void, bytes C.size_t) C.mp_result {
+//export mp_team_send
+func mp_team_send(tm C.mp_team, s C.mp_stream, peer, channel, channels C.int, src *C.const_void, bytes C.size_t) C.mp_result {
 	return guardCall(tm, s, func() transport.Call { return message(peer, channel, channels, unsafe.Pointer(src), bytes) })
 }
 
-//export mp_recv
-func mp_recv(tm C.mp_team, s C.mp_stream, peer, channel, channels C.int, dst unsafe.Pointer, bytes C.size_t) C.mp_result {
+//export mp_team_recv
+func mp_team_recv(tm C.mp_team, s C.mp_stream, peer, channel, channels C.int, dst unsafe.Pointer, bytes C.size_t) C.mp_result {
 	return guardCall(tm, s, func() transport.Call { return transport.Recv(message(peer, channel, channels, dst, bytes)) })
 }
 
-//export mp_send_recv
-func mp_send_recv(tm C.mp_team, s C.mp_stream, to, from, channel, channels C.int, src *C.const_void, srcBytes C.size_t, dst unsafe.Pointer, dstBytes C.size_t) C.mp_result {
+//export mp_team_send_recv
+func mp_team_send_recv(tm C.mp_team, s C.mp_stream, to, from, channel, channels C.int, src *C.const_void, srcBytes C.size_t, dst unsafe.Pointer, dstBytes C.size_t) C.mp_result {
 	return guardCall(tm, s, func() transport.Call {
 		return transport.SendRecv{
 			Send: message(to, channel, channels, unsafe.Pointer(src), srcBytes),

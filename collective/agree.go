@@ -34,7 +34,7 @@ func digest(team *transport.Team) string {
 // lanesFor returns the most lanes that suit a rank whose device runs `fit` blocks at once. A block waits
 // for its twins, so the grids of all ranks on that device must fit it together.
 func lanesFor(t *transport.MultiPeerTransport, o Options, fit int) int {
-	facts, sharers := t.Facts(), 0
+	facts, sharers := t.Plan().Facts(), 0
 	for rank := range facts {
 		// A GPU is known by its UUID, whatever host its ranks claim to be on. A CPU has none.
 		if mine := &facts[t.Rank()]; facts[rank].GPU == mine.GPU && (mine.Device != string(device.Host) || facts[rank].Host == mine.Host) {

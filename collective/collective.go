@@ -1,5 +1,5 @@
 // Package collective has barrier, broadcast, all-gather, reduce-scatter, all-reduce and all-to-all for a
-// team, over any mix of transports.
+// team, over any mix of transports, and the dispatch and combine of [Experts].
 //
 // A [Communicator] queues them on a stream, where a graph can capture them. It is also an argument for
 // kernels of one's own, which call the same collectives through <multipeer/collective.cuh>.

@@ -70,13 +70,6 @@ type Info struct {
 	MPS             bool   // whether this process is a client of MPS; known from CUDA 12.3
 }
 
-// A Peer is what the driver claims about the way from one GPU to another.
-type Peer struct {
-	Visible bool // if not, the driver cannot say
-	Access  bool // loads and stores work
-	Atomics bool // native atomics work too
-}
-
 // A Device is an open GPU or the host. Several may be open in a process, on one GPU too.
 type Device struct {
 	res  *resource
@@ -136,13 +129,6 @@ func publicInfo(i driver.Info) Info {
 	}
 }
 
-func publicInfos(list []driver.Info) (infos []Info) {
-	for _, i := range list {
-		infos = append(infos, publicInfo(i))
-	}
-	return infos
-}
-
 // GPUs lists the visible GPUs by ordinal, without opening any. Where there is none, the error says
 // why and matches [ErrNotSupported].
 func GPUs() ([]Info, error) {
@@ -150,23 +136,15 @@ func GPUs() ([]Info, error) {
 	if err != nil {
 		return nil, err
 	}
-	return publicInfos(lib.GPUs()), nil
-}
-
-// GPUs lists the GPUs that d's driver sees. The host sees none.
-func (d *Device) GPUs() ([]Info, error) {
-	list, err := d.drv.GPUs()
-	return publicInfos(list), err
+	var gpus []Info
+	for _, gpu := range lib.GPUs() {
+		gpus = append(gpus, publicInfo(gpu))
+	}
+	return gpus, nil
 }
 
 // Info describes the device.
 func (d *Device) Info() Info { return d.info }
-
-// Peer tells how d reaches the device with that UUID, which may be its own.
-func (d *Device) Peer(uuid string) (Peer, error) {
-	p, err := d.drv.Peer(uuid)
-	return Peer(p), err
-}
 
 // Close closes the device and all that was made on it. On a GPU this can wait for running kernels.
 func (d *Device) Close() error { return d.res.Close() }

@@ -132,12 +132,6 @@ func (m *Module) Kernel(name string) (*Kernel, error) {
 	return k, nil
 }
 
-// Name returns the kernel's name.
-func (k *Kernel) Name() string { return k.name }
-
-// MaxBlock returns the most threads that a block of this kernel can have.
-func (k *Kernel) MaxBlock() int { return k.drv.MaxBlock() }
-
 // MaxResidentBlocks returns how many blocks of that many threads and bytes of dynamic shared memory
 // can run at once, when nothing else runs on the GPU or in this process's MPS share of it.
 func (k *Kernel) MaxResidentBlocks(threads, sharedMemory int) (blocks int, err error) {

@@ -13,22 +13,23 @@ import (
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/cuda"
 	"github.com/multipeer/multipeer/internal/devicetest"
+	"github.com/multipeer/multipeer/internal/driver"
 	"github.com/multipeer/multipeer/internal/env"
 	"github.com/multipeer/multipeer/internal/stub"
 )
 
 func TestInfo(t *testing.T) {
 	everywhere(t, func(r *rig) {
-		info := r.dev.Info()
+		info, drv := r.dev.Info(), driver.Unwrap(r.dev)
 		r.Logf("%+v", info)
 		assert.Positive(r, info.SMs)
 		assert.GreaterOrEqual(r, info.MaxSharedMemory, 48<<10)
-		assert.Equal(r, device.Peer{Visible: true, Access: true, Atomics: true}, must(r.dev.Peer(info.UUID))(r))
-		assert.Zero(r, must(r.dev.Peer("GPU-00000000-0000-0000-0000-000000000000"))(r))
+		assert.Equal(r, driver.Peer{Visible: true, Access: true, Atomics: true}, must(drv.Peer(info.UUID))(r))
+		assert.Zero(r, must(drv.Peer("GPU-00000000-0000-0000-0000-000000000000"))(r))
 		if info.Kind == device.CUDA {
 			assert.Regexp(r, `^(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`, info.UUID)
 			assert.Regexp(r, `^[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d$`, info.BusID)
-			assert.Equal(r, info.UUID, must(r.dev.GPUs())(r)[info.Ordinal].UUID)
+			assert.Equal(r, info.UUID, must(drv.GPUs())(r)[info.Ordinal].UUID)
 		}
 	})
 }
@@ -69,8 +70,8 @@ func TestPeers(t *testing.T) {
 		for a := range host.GPUs {
 			dev := devicetest.Stub(t, p, device.Options{LocalRank: a})
 			for b, gpu := range host.GPUs {
-				want := device.Peer{Visible: true, Access: a == b || host.PeerAccess(a, b), Atomics: a == b || host.NVLinks(a, b) > 0}
-				assert.Equal(t, want, must(dev.Peer(gpu.UUID))(t), "%s: %d to %d", host.Name, a, b)
+				want := driver.Peer{Visible: true, Access: a == b || host.PeerAccess(a, b), Atomics: a == b || host.NVLinks(a, b) > 0}
+				assert.Equal(t, want, must(driver.Unwrap(dev).Peer(gpu.UUID))(t), "%s: %d to %d", host.Name, a, b)
 			}
 		}
 	}

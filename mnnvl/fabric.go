@@ -1,5 +1,5 @@
-// Package mnnvl is about multi-node NVLink, as in GB200 and GB300 racks: which GPUs form one
-// NVLink domain across hosts, and how they share memory.
+// Package mnnvl tells which GPUs form one NVLink domain across hosts: multi-node NVLink, as in GB200
+// and GB300 racks. Package nvl shares their memory.
 package mnnvl
 
 import (

@@ -31,7 +31,7 @@ func ExampleTransport() {
 				return err
 			}
 			mapped := t.NVL()
-			fmt.Println(mapped.Ranks(), mapped.LocalRank(2), mapped.Sharing(0))
+			fmt.Println(mapped.Ranks(), mapped.ToNVL(2), mapped.Sharing(0))
 			return nil
 		})
 	}

@@ -47,8 +47,8 @@ func (t *Transport) Peers() []int { return slices.Sorted(maps.Keys(t.paths)) }
 // Ranks returns the global ranks of the NVL set, indexed by NVL rank.
 func (t *Transport) Ranks() []int { return slices.Clone(t.ranks) }
 
-// LocalRank returns the NVL rank of a global rank, or -1 if that is outside the NVL set.
-func (t *Transport) LocalRank(rank int) int {
+// ToNVL returns the NVL rank of a global rank, or -1 if that is outside the NVL set.
+func (t *Transport) ToNVL(rank int) int {
 	if local, ok := slices.BinarySearch(t.ranks, rank); ok {
 		return local
 	}

@@ -25,7 +25,7 @@ type Options struct {
 	// ChunkBytes is the size at which a transfer is cut, to be dealt to the flows: 64 KiB to 4 MiB.
 	// MULTIPEER_TCP_CHUNK, or 256 KiB.
 	ChunkBytes int
-	// InlineBytes is the longest transfer that takes the control connection: 16 to 64 KiB.
+	// InlineBytes is the longest transfer that takes the control connection: 16 KiB to 64 KiB.
 	// MULTIPEER_TCP_INLINE, or 16 KiB.
 	InlineBytes int
 }

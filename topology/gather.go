@@ -41,11 +41,12 @@ func Gather(ctx context.Context, dev *device.Device, settings Settings) (Facts, 
 	}
 	f.GPU, f.BusID = info.UUID, normalBusID(info.BusID)
 	// CUDA is asked here, so that a caller who gives up can close dev at once.
-	visible, err := visiblePeers(dev)
+	drv := driver.Unwrap(dev)
+	visible, err := visiblePeers(drv)
 	if err != nil {
 		return Facts{}, err
 	}
-	ordered := driver.Unwrap(dev).OrdersWrites()
+	ordered := drv.OrdersWrites()
 	return interruptibly(ctx, func() (Facts, error) { return newSurvey(sys).gpuFacts(f, visible, ordered) })
 }
 
@@ -69,7 +70,7 @@ type peer struct {
 	access, atomics bool
 }
 
-func visiblePeers(dev *device.Device) ([]peer, error) {
+func visiblePeers(dev driver.Device) ([]peer, error) {
 	gpus, err := dev.GPUs()
 	if err != nil {
 		return nil, fmt.Errorf("listing the GPUs: %w", err)
@@ -90,7 +91,7 @@ func visiblePeers(dev *device.Device) ([]peer, error) {
 
 func (s *survey) hostFacts(f Facts) (Facts, error) {
 	s.findNICs()
-	s.machine.GPUs = []GPU{{Place: Place{NUMA: -1}}} // the CPU takes the place of GPU 0
+	s.machine.GPUs = []GPU{{Location: Location{NUMA: -1}}} // the CPU takes the place of GPU 0
 	return f, s.addNICs(&f, 0, true)
 }
 
@@ -189,7 +190,7 @@ func (s *survey) addNICs(f *Facts, gpu int, ordered bool) error {
 	case len(m.NICs) == 0:
 		return nil
 	case own < 0:
-		f.NoRDMA = m.NICs[0].Label() + ": " + m.NICs[0].Unusable
+		f.NoRDMA = m.NICs[0].String() + ": " + m.NICs[0].Unusable
 		return nil
 	case !s.sys.HasLibrary(probe.LibVerbs):
 		f.NoRDMA = probe.LibVerbs + " is missing"

@@ -18,13 +18,13 @@ type Machine struct {
 	// NVLinkFullMesh reports whether there are two GPUs or more, and every pair has NVLink.
 	NVLinkFullMesh bool `json:"nvlink_full_mesh"`
 	// Unknown are the devices that a hint file places without saying what they are.
-	Unknown []Place `json:"unknown_devices,omitempty"`
+	Unknown []Location `json:"unknown_devices,omitempty"`
 	// Warnings tell of what is missing or odd in the source.
 	Warnings []string `json:"warnings,omitempty"`
 }
 
-// A Place is where a device sits in its machine.
-type Place struct {
+// A Location is where a device sits in its machine.
+type Location struct {
 	BusID string `json:"bus_id,omitempty"`
 	NUMA  int    `json:"numa"`           // -1 if unknown
 	CPUs  string `json:"cpus,omitempty"` // the nearest, as "0-23,48-71"
@@ -45,7 +45,7 @@ type GPU struct {
 	NICPort int    `json:"nic_port,omitempty"`
 	Name    string `json:"name,omitempty"`
 	UUID    string `json:"uuid,omitempty"`
-	Place
+	Location
 	// NVSwitchLinks counts the NVLinks that end at an NVSwitch. nvidia-smi's text does not tell.
 	NVSwitchLinks int `json:"nvswitch_links,omitempty"`
 	// Fabric is the GPU's multi-node NVLink domain. NoFabric may say why it has none.
@@ -58,7 +58,7 @@ type NIC struct {
 	Name   string `json:"name"`
 	Port   int    `json:"port,omitempty"`
 	Driver string `json:"driver,omitempty"`
-	Place
+	Location
 	State    string  `json:"state,omitempty"`
 	Link     Link    `json:"link,omitempty"`
 	Gbps     float64 `json:"gbps,omitempty"`
@@ -70,8 +70,8 @@ type NIC struct {
 	Unusable string `json:"unusable,omitempty"`
 }
 
-// Label returns the NIC's name, followed by the port if that is not the first.
-func (n NIC) Label() string { return portName(n.Name, n.Port) }
+// String returns the NIC's name, followed by the port if that is not the first.
+func (n NIC) String() string { return portName(n.Name, n.Port) }
 
 // NICOf returns the place in m.NICs of the NIC that was chosen for a GPU, or -1.
 func (m *Machine) NICOf(gpu GPU) int {
@@ -111,11 +111,11 @@ func (m *Machine) setLinks(between func(a, b int) Path) {
 
 // setNICPaths fills NICPaths from the devices' places.
 func (m *Machine) setNICPaths() {
-	m.NICPaths = matrix(len(m.GPUs), len(m.NICs), func(g, n int) Path { return m.GPUs[g].pathTo(m.NICs[n].Place) })
+	m.NICPaths = matrix(len(m.GPUs), len(m.NICs), func(g, n int) Path { return m.GPUs[g].pathTo(m.NICs[n].Location) })
 }
 
 // pathTo returns the PCIe path between two places. A device outside the tree counts as far away.
-func (p Place) pathTo(q Place) Path {
+func (p Location) pathTo(q Location) Path {
 	shared := 0
 	for shared < min(len(p.Switches), len(q.Switches)) && p.Switches[shared] == q.Switches[shared] {
 		shared++

@@ -139,7 +139,7 @@ func (t *table) machine(legend string) (*Machine, error) {
 	for i, name := range t.names {
 		if isGPU(name) {
 			index, _ := strconv.Atoi(name[len("GPU"):]) // at most four digits
-			gpus, m.GPUs = append(gpus, i), append(m.GPUs, GPU{Index: index, Place: places[i]})
+			gpus, m.GPUs = append(gpus, i), append(m.GPUs, GPU{Index: index, Location: places[i]})
 			continue
 		}
 		if known, ok := nicNames[name]; ok {
@@ -147,7 +147,7 @@ func (t *table) machine(legend string) (*Machine, error) {
 		} else if strings.HasPrefix(name, "NIC") {
 			unnamed = append(unnamed, name)
 		}
-		nics, m.NICs = append(nics, i), append(m.NICs, NIC{Name: name, Place: places[i]})
+		nics, m.NICs = append(nics, i), append(m.NICs, NIC{Name: name, Location: places[i]})
 	}
 	if len(gpus) > maxGPUs || len(nics) > maxNICs {
 		return nil, t.tooLarge()

@@ -7,8 +7,8 @@ import (
 
 // places infers where each row's device sits. The matrix shows no tree, but devices that are PIX or PXB
 // apart share a switch, and a NIC has the affinity of its nearest GPU.
-func (t *table) places() []Place {
-	places := make([]Place, len(t.rows))
+func (t *table) places() []Location {
+	places := make([]Location, len(t.rows))
 	for i, r := range t.rows {
 		places[i] = r.affinity(t.extras)
 	}
@@ -34,7 +34,7 @@ func (t *table) places() []Place {
 
 func switched(p Path) bool { return p == PathPIX || p == PathPXB }
 
-func (t *table) spreadSwitch(places []Place, i int, switches []string) {
+func (t *table) spreadSwitch(places []Location, i int, switches []string) {
 	places[i].Switches = switches
 	for j, cell := range t.rows[i].cells {
 		if switched(cell) && places[j].Switches == nil {
@@ -45,9 +45,9 @@ func (t *table) spreadSwitch(places []Place, i int, switches []string) {
 
 // affinity reads the cells after the devices', of which the header announced the given number. It is
 // CPU Affinity that the driver leaves empty, so fewer cells are counted from the right.
-func (r row) affinity(columns int) Place {
+func (r row) affinity(columns int) Location {
 	cells := append(make([]string, columns-len(r.extras)), r.extras...)
-	place := Place{NUMA: -1}
+	place := Location{NUMA: -1}
 	if len(cells) > 0 && cells[0] != "N/A" {
 		place.CPUs = cells[0]
 	}

@@ -22,16 +22,16 @@ func TestMatrix(t *testing.T) {
 	assert.Empty(t, m.Warnings)
 	assert.Equal(t, "mlx5_2 mlx5_2 mlx5_3 mlx5_3 mlx5_0 mlx5_0 roce_rail1 roce_rail1", chosen(m))
 	assert.Equal(t, "[NV18 X NV18 NV18 NV18 NV18 NV18 NV18]", fmt.Sprint(m.Links[1]))
-	assert.Equal(t, Place{NUMA: 1, CPUs: "56-111,168-223", Switches: []string{"above GPU4"}}, m.GPUs[5].Place)
-	assert.Equal(t, m.GPUs[5].Place, m.NICs[3].Place)
-	assert.Equal(t, NIC{Name: "mlx5_bond_0", Place: Place{CPUs: "0-55,112-167"}}, m.NICs[0])
+	assert.Equal(t, Location{NUMA: 1, CPUs: "56-111,168-223", Switches: []string{"above GPU4"}}, m.GPUs[5].Location)
+	assert.Equal(t, m.GPUs[5].Location, m.NICs[3].Location)
+	assert.Equal(t, NIC{Name: "mlx5_bond_0", Location: Location{CPUs: "0-55,112-167"}}, m.NICs[0])
 
 	m = mustRead(t, twoGPUs)
 	assert.Equal(t, [][]Path{{PathSelf, PathSys}, {PathSys, PathSelf}}, m.Links)
 	assert.Equal(t, "mlx5_0 mlx5_0", chosen(m))
 
 	m = mustRead(t, "\tGPU0\tCPU Affinity\tNUMA Affinity\tGPU NUMA ID\nGPU0\t X \t0-71\t0\t\t1\n")
-	assert.Equal(t, []GPU{{Place: Place{CPUs: "0-71"}}}, m.GPUs)
+	assert.Equal(t, []GPU{{Location: Location{CPUs: "0-71"}}}, m.GPUs)
 	assert.False(t, m.NVLinkFullMesh, "one GPU is no mesh")
 }
 
@@ -87,7 +87,7 @@ func TestMatrixAsPeoplePasteIt(t *testing.T) {
 }
 
 func TestMatrixAffinities(t *testing.T) {
-	for cells, want := range map[string]Place{
+	for cells, want := range map[string]Location{
 		"\t0\t\tN/A":        {NUMA: 0},
 		"\t0-1\t\tN/A":      {NUMA: -1},
 		"0-71\t0,2-9\t\t2":  {NUMA: -1, CPUs: "0-71"},
@@ -96,7 +96,7 @@ func TestMatrixAffinities(t *testing.T) {
 		"":                  {NUMA: -1},
 	} {
 		m := mustRead(t, fmt.Sprintf("\tGPU0\tGPU1\tCPU Affinity\tNUMA Affinity\tGPU NUMA ID\nGPU0\tX\tNV4\t%s\nGPU1\tNV4\tX\t%[1]s\n", cells))
-		assert.Equal(t, want, m.GPUs[1].Place, cells)
+		assert.Equal(t, want, m.GPUs[1].Location, cells)
 		assert.True(t, m.NVLinkFullMesh)
 	}
 }

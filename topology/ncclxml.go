@@ -48,7 +48,7 @@ func parseXML(text string, at int) (*Machine, error) {
 	if findXMLRoot(rest) >= 0 {
 		r.m.warnf("the input holds another <system>, which is ignored")
 	}
-	r.readChildren(root, Place{NUMA: -1, hostBridge: "system"})
+	r.readChildren(root, Location{NUMA: -1, hostBridge: "system"})
 	if len(r.gpus) > maxGPUs || len(r.m.NICs) > maxNICs {
 		return nil, fmt.Errorf("%d GPUs and %d NICs; the limits are %d and %d", len(r.gpus), len(r.m.NICs), maxGPUs, maxNICs)
 	}
@@ -62,7 +62,7 @@ func parseXML(text string, at int) (*Machine, error) {
 	return r.m, nil
 }
 
-func (r *xmlReader) readChildren(parent *element, place Place) {
+func (r *xmlReader) readChildren(parent *element, place Location) {
 	for _, e := range parent.children {
 		switch e.name {
 		case "cpu":
@@ -71,7 +71,7 @@ func (r *xmlReader) readChildren(parent *element, place Place) {
 				node = -1
 			}
 			r.host = e.attr("host_hash")
-			r.readChildren(e, Place{NUMA: node, CPUs: cpuList(e.attr("affinity")), hostBridge: fmt.Sprint(r.host, "/", node)})
+			r.readChildren(e, Location{NUMA: node, CPUs: cpuList(e.attr("affinity")), hostBridge: fmt.Sprint(r.host, "/", node)})
 		case "pci":
 			r.readPCI(e, place)
 		case "gpu":
@@ -84,7 +84,7 @@ func (r *xmlReader) readChildren(parent *element, place Place) {
 
 // readPCI reads a switch or a device. NCCL leaves out root ports and switches' inner bridges, so
 // each <pci> that holds others is one switch.
-func (r *xmlReader) readPCI(e *element, place Place) {
+func (r *xmlReader) readPCI(e *element, place Location) {
 	place.BusID = normalBusID(e.attr("busid"))
 	place.PCIeGen = pcieGen(sysfs.LeadingNumber(e.attr("link_speed")))
 	place.PCIeWidth = int(sysfs.LeadingNumber(e.attr("link_width")))
@@ -103,14 +103,14 @@ func (r *xmlReader) readPCI(e *element, place Place) {
 	case e.hasClass(classVGA, class3D) && (vendor == "" || vendor == vendorNVIDIA):
 		r.addGPU(nil, place)
 	case e.hasClass(classInfiniBand, classEthernet):
-		r.m.NICs = append(r.m.NICs, NIC{Name: cmp.Or(place.BusID, fmt.Sprint("line ", e.line)), Place: place})
+		r.m.NICs = append(r.m.NICs, NIC{Name: cmp.Or(place.BusID, fmt.Sprint("line ", e.line)), Location: place})
 	case e.attr("class") == "":
 		r.m.Unknown = append(r.m.Unknown, place)
 	}
 }
 
-func (r *xmlReader) addGPU(e *element, place Place) {
-	gpu := xmlGPU{GPU{Index: -1, Place: place}, r.host, e}
+func (r *xmlReader) addGPU(e *element, place Location) {
+	gpu := xmlGPU{GPU{Index: -1, Location: place}, r.host, e}
 	if e != nil {
 		if dev, err := strconv.Atoi(e.attr("dev")); err == nil {
 			gpu.Index = dev
@@ -119,15 +119,15 @@ func (r *xmlReader) addGPU(e *element, place Place) {
 	r.gpus = append(r.gpus, gpu)
 }
 
-func (r *xmlReader) readNIC(e *element, place Place) {
+func (r *xmlReader) readNIC(e *element, place Location) {
 	if e.child("net") == nil {
-		r.m.NICs = append(r.m.NICs, NIC{Name: cmp.Or(place.BusID, fmt.Sprint("line ", e.line)), Place: place})
+		r.m.NICs = append(r.m.NICs, NIC{Name: cmp.Or(place.BusID, fmt.Sprint("line ", e.line)), Location: place})
 	}
 	for _, net := range e.children {
 		if net.name != "net" {
 			continue
 		}
-		nic := NIC{Name: cmp.Or(net.attr("name"), place.BusID, fmt.Sprint("line ", net.line)), Place: place}
+		nic := NIC{Name: cmp.Or(net.attr("name"), place.BusID, fmt.Sprint("line ", net.line)), Location: place}
 		nic.Gbps, nic.Port = sysfs.LeadingNumber(net.attr("speed"))/1000, int(sysfs.LeadingNumber(net.attr("port")))
 		// NCCL's socket transport reports port 0, and RDMA ports count from 1.
 		if net.attr("port") == "0" && net.attr("gdr") != "1" {
@@ -209,7 +209,7 @@ func (r *xmlReader) readNVLinks() error {
 		if n > 0 {
 			return nvlinkPath(min(n, math.MaxUint16))
 		}
-		return m.GPUs[a].pathTo(m.GPUs[b].Place)
+		return m.GPUs[a].pathTo(m.GPUs[b].Location)
 	})
 	return nil
 }

@@ -30,7 +30,7 @@ func TestXML(t *testing.T) {
 		places = append(places, fmt.Sprint(gpu.BusID, " ", gpu.CPUs, " ", gpu.NUMA, gpu.PCIeGen, gpu.PCIeWidth))
 	}
 	assert.Equal(t, []string{"0000:14:00.0 0-31 0 4 16", "0000:13:00.0 0-31 0 4 16", "0000:8a:00.0 32-63 1 3 8", "0000:8b:00.0 32-63 1 4 16"}, places)
-	assert.Equal(t, []any{"mlx5_1", 4, 200.0}, []any{m.NICs[1].Label(), m.NICs[1].PCIeGen, m.NICs[1].Gbps})
+	assert.Equal(t, []any{"mlx5_1", 4, 200.0}, []any{m.NICs[1].String(), m.NICs[1].PCIeGen, m.NICs[1].Gbps})
 	assert.NotEmpty(t, m.NICs[2].Unusable, "eth0 is no RDMA NIC")
 
 	twoPorts := mustRead(t, strings.Replace(sample(t, "bridged.xml"), "mlx5_1", "mlx5_0", 1))

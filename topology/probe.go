@@ -42,7 +42,7 @@ func (s *survey) describe(settings Settings) (*Machine, error) {
 		links[i] = s.detailGPU(&m.GPUs[i], settings)
 	}
 	for i := range m.NICs {
-		s.detailPlace(&m.NICs[i].Place)
+		s.detailLocation(&m.NICs[i].Location)
 	}
 	m.setLinks(func(a, b int) Path {
 		direct := max(links[a].To[m.GPUs[b].BusID], links[b].To[m.GPUs[a].BusID])
@@ -56,7 +56,7 @@ func (s *survey) describe(settings Settings) (*Machine, error) {
 
 // detailGPU adds what is too slow to read for every GPU at the start of a job.
 func (s *survey) detailGPU(gpu *GPU, settings Settings) nvml.Links {
-	s.detailPlace(&gpu.Place)
+	s.detailLocation(&gpu.Location)
 	managed := s.managed[gpu.UUID]
 	if managed == nil {
 		return nvml.Links{}
@@ -76,7 +76,7 @@ func (s *survey) detailGPU(gpu *GPU, settings Settings) nvml.Links {
 	return links
 }
 
-func (s *survey) detailPlace(p *Place) {
+func (s *survey) detailLocation(p *Location) {
 	if p.hostBridge != "" {
 		link := s.sys.Files.Link(p.BusID)
 		p.CPUs, p.PCIeGen, p.PCIeWidth = s.sys.Files.LocalCPUs(p.BusID), pcieGen(link.MaxGTs), link.Width

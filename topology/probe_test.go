@@ -60,8 +60,8 @@ func TestProbedDevices(t *testing.T) {
 	h.Confine(2, 3)
 	h.Write("/sys/class/infiniband/mlx5_0/ports/1/state", "2: INIT")
 	m := mustProbe(t, h)
-	place := Place{BusID: "0000:43:00.0", NUMA: 1, CPUs: "32-63", Switches: []string{"0000:40:00.0"}, PCIeGen: 5, PCIeWidth: 16, hostBridge: "pci0000:01"}
-	want := GPU{Index: 1, NIC: "mlx5_3", NICPort: 1, Name: "NVIDIA GB200", UUID: desc.GPUs[3].UUID, Place: place, NVSwitchLinks: 18}
+	place := Location{BusID: "0000:43:00.0", NUMA: 1, CPUs: "32-63", Switches: []string{"0000:40:00.0"}, PCIeGen: 5, PCIeWidth: 16, hostBridge: "pci0000:01"}
+	want := GPU{Index: 1, NIC: "mlx5_3", NICPort: 1, Name: "NVIDIA GB200", UUID: desc.GPUs[3].UUID, Location: place, NVSwitchLinks: 18}
 	want.Fabric.Cluster, want.Fabric.Clique = desc.GPUs[3].Fabric.Cluster, 32766
 	require.Len(t, m.GPUs, 2)
 	assert.Equal(t, want, m.GPUs[1])

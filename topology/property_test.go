@@ -103,16 +103,16 @@ func TestSavedFactsReadBack(t *testing.T) {
 
 func TestNICsAreNearestAndEvenlySpread(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		place := func() Place {
+		place := func() Location {
 			node := pick(t, "node", 0, 1)
-			return Place{NUMA: node, hostBridge: fmt.Sprint(node), Switches: pick(t, "switch", nil, []string{"a"}, []string{"b"}, []string{"b", "c"})}
+			return Location{NUMA: node, hostBridge: fmt.Sprint(node), Switches: pick(t, "switch", nil, []string{"a"}, []string{"b"}, []string{"b", "c"})}
 		}
 		m := newMachine()
 		for i := range rapid.IntRange(1, 10).Draw(t, "gpus") {
-			m.GPUs = append(m.GPUs, GPU{Index: i, Place: place()})
+			m.GPUs = append(m.GPUs, GPU{Index: i, Location: place()})
 		}
 		for i := range rapid.IntRange(1, 6).Draw(t, "nics") {
-			m.NICs = append(m.NICs, NIC{Name: fmt.Sprint("n", i), Place: place()})
+			m.NICs = append(m.NICs, NIC{Name: fmt.Sprint("n", i), Location: place()})
 		}
 		m.setNICPaths()
 		_, err := m.chooseNICs(Settings{})

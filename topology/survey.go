@@ -68,7 +68,7 @@ func (s *survey) findDevices(alsoBusID string) {
 		if s.managed[gpu.UUID] = gpu; gpu.BusID != "" {
 			s.managed[gpu.BusID], ids = gpu, append(ids, gpu.BusID)
 		} else {
-			s.machine.GPUs = append(s.machine.GPUs, GPU{Index: gpu.Index, UUID: gpu.UUID, Place: Place{NUMA: -1}})
+			s.machine.GPUs = append(s.machine.GPUs, GPU{Index: gpu.Index, UUID: gpu.UUID, Location: Location{NUMA: -1}})
 		}
 	}
 	if alsoBusID != "" {
@@ -76,7 +76,7 @@ func (s *survey) findDevices(alsoBusID string) {
 	}
 	slices.Sort(ids)
 	for i, id := range slices.Compact(ids) {
-		gpu := GPU{Index: i, Place: s.place(id)}
+		gpu := GPU{Index: i, Location: s.place(id)}
 		if managed := s.managed[id]; managed != nil {
 			gpu.Index, gpu.UUID = managed.Index, managed.UUID
 		} else if len(gpus) > 0 {
@@ -86,9 +86,9 @@ func (s *survey) findDevices(alsoBusID string) {
 	}
 }
 
-func (s *survey) place(busID string) Place {
+func (s *survey) place(busID string) Location {
 	slot := s.sys.Files.Slot(busID)
-	return Place{BusID: busID, NUMA: slot.NUMA, Switches: slot.Switches(), hostBridge: slot.HostBridge}
+	return Location{BusID: busID, NUMA: slot.NUMA, Switches: slot.Switches(), hostBridge: slot.HostBridge}
 }
 
 func (s *survey) findNICs() {
@@ -97,7 +97,7 @@ func (s *survey) findNICs() {
 	slices.SortStableFunc(ports, func(a, b sysfs.RDMAPort) int { return cmp.Compare(a.BusID, b.BusID) })
 	for _, port := range ports[:min(len(ports), maxNICs)] {
 		nic := NIC{
-			Name: port.Name, Port: port.Port, Driver: port.Driver, Place: s.place(port.BusID),
+			Name: port.Name, Port: port.Port, Driver: port.Driver, Location: s.place(port.BusID),
 			State: strings.ToLower(port.State), Gbps: port.Gbps, GIDIndex: port.GIDIndex, Unusable: whyUnusable(port),
 		}
 		switch port.LinkLayer {
@@ -171,7 +171,7 @@ func (s *survey) pciePath(a, b GPU) Path {
 			return cmp.Or(levelPaths[level], PathSys)
 		}
 	}
-	return a.pathTo(b.Place)
+	return a.pathTo(b.Location)
 }
 
 var levelPaths = map[nvml.Level]Path{

@@ -49,18 +49,18 @@ type Wait struct {
 // Compare says how a signal must compare with a value. Both are unsigned.
 type Compare int
 
-// The comparisons.
+// The comparisons, of which the zero one is "greater or equal".
 const (
-	AtLeast Compare = iota
-	AtMost
-	Above
-	Below
-	Equal
-	NotEqual
+	GE Compare = iota
+	LE
+	GT
+	LT
+	EQ
+	NE
 )
 
 // deviceCompare holds the values of multipeer::Compare.
-var deviceCompare = map[Compare]int32{Equal: 0, NotEqual: 1, Below: 2, AtMost: 3, Above: 4, AtLeast: 5}
+var deviceCompare = map[Compare]int32{EQ: 0, NE: 1, LT: 2, LE: 3, GT: 4, GE: 5}
 
 // Consume waits until the peer has added Count more to a signal than has been consumed. The tally is in
 // device memory, so unlike a [Wait] it waits anew each time that a graph is replayed.

@@ -120,10 +120,10 @@ func TestAKernelReceivesWhatTheHostSends(t *testing.T) {
 func TestEachComparisonWaits(t *testing.T) {
 	ranktest.Run(t, ranktest.Job{Ranks: 2}, func(r *ranktest.Rank) {
 		g := newCallRig(r, 64)
-		for compare := range transport.NotEqual + 1 {
+		for compare := range transport.NE + 1 {
 			for _, values := range map[transport.Compare][][2]uint64{
-				transport.AtLeast: {{4, 5}, {4, 6}}, transport.AtMost: {{6, 5}, {6, 4}}, transport.Above: {{5, 6}, {4, 6}},
-				transport.Below: {{5, 4}, {6, 4}}, transport.Equal: {{4, 5}, {6, 5}}, transport.NotEqual: {{5, 4}, {5, 6}},
+				transport.GE: {{4, 5}, {4, 6}}, transport.LE: {{6, 5}, {6, 4}}, transport.GT: {{5, 6}, {4, 6}},
+				transport.LT: {{5, 4}, {6, 4}}, transport.EQ: {{4, 5}, {6, 5}}, transport.NE: {{5, 4}, {5, 6}},
 			}[compare] {
 				g.do(transport.Signal{Peer: g.next, Value: values[0]}, transport.Barrier{})
 				if r.Rank == 0 {

@@ -13,10 +13,10 @@
 //
 // # Collective calls
 //
-// New, Exchange, NewWindow, Register, [Window.Free], [Team.Split], EnableCalls, AllGather and Barrier
-// are collective: all ranks make them in the same order. One that fails on a rank fails on all, naming
-// that rank and its cause. One whose context ends leaves the ranks out of step, and so fails the whole
-// transport.
+// New, Exchange, NewWindow, NewMulticastWindow, Register, [Window.Free], [Team.Split], EnableCalls,
+// AllGather and Barrier are collective: all ranks make them in the same order. One that fails on a rank
+// fails on all, naming that rank and its cause. One whose context ends leaves the ranks out of step, and
+// so fails the whole transport.
 //
 // # Failure
 //

@@ -32,7 +32,7 @@ func (t *MultiPeerTransport) peerTable(v *view) []layout.Peer {
 	peers := make([]layout.Peer, t.Size())
 	for rank := range peers {
 		pair := v.plan.Pair(t.job.Rank, rank)
-		peers[rank] = layout.Peer{Type: subtransport.PeerType(pair.Transport), NVLRank: int32(v.nvl.LocalRank(rank)), NativeAtomics: pair.Atomics}
+		peers[rank] = layout.Peer{Type: subtransport.PeerType(pair.Transport), NVLRank: int32(v.nvl.ToNVL(rank)), NativeAtomics: pair.Atomics}
 	}
 	for _, c := range t.connectors {
 		c.Fill(peers)
@@ -79,7 +79,7 @@ func (t *MultiPeerTransport) writeTables(v *view) (err error) {
 		Rank:         int32(t.job.Rank),
 		Size:         int32(t.Size()),
 		WorldSize:    int32(t.Size()),
-		NVLRank:      uint16(v.nvl.LocalRank(t.job.Rank)),
+		NVLRank:      uint16(v.nvl.ToNVL(t.job.Rank)),
 		NVLSize:      uint16(len(nvlRanks)),
 		StagingBytes: uint32(t.config.StagingBytes),
 		TimeoutNs:    layout.NoTimeout,

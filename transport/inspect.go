@@ -81,7 +81,7 @@ func (t *MultiPeerTransport) Inspect() (*Snapshot, error) {
 	}
 	err := t.countPeers(s, v.handle.Peers, t.Connected, t.Type)
 	if err == nil && t.config.QueueMapped {
-		isSecond := func(peer int) bool { return v.nvl.LocalRank(peer) >= 0 }
+		isSecond := func(peer int) bool { return v.nvl.ToNVL(peer) >= 0 }
 		err = t.countPeers(s, v.handle.QueuedPeers, isSecond, v.links.Network)
 	}
 	if err != nil {

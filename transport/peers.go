@@ -71,9 +71,6 @@ func (t *MultiPeerTransport) Plan() *topology.Plan {
 	return v.plan
 }
 
-// Facts returns what each rank reported of itself, by rank. The caller must not change it.
-func (t *MultiPeerTransport) Facts() []topology.Facts { return t.Plan().Facts() }
-
 func (t *MultiPeerTransport) inJob(rank int) bool { return 0 <= rank && rank < t.Size() }
 
 func (t *MultiPeerTransport) pair(peer int) topology.Pair {
@@ -106,7 +103,7 @@ func (t *MultiPeerTransport) Reason(peer int) string {
 // Connected reports whether a peer is connected. Kernels get a status for any other.
 func (t *MultiPeerTransport) Connected(peer int) bool {
 	v := t.view.Load()
-	return v.exchanged && (v.nvl.LocalRank(peer) >= 0 || v.links.Network(peer) != "")
+	return v.exchanged && (v.nvl.ToNVL(peer) >= 0 || v.links.Network(peer) != "")
 }
 
 // Demotions lists the pairs of this rank for which a planned transport failed. In each, A is this

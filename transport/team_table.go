@@ -79,7 +79,7 @@ func (tm *Team) writeTable(v *view) (err error) {
 	var mapped []int32
 	for rank, world := range tm.members {
 		members[rank] = layout.Member{World: int32(world), NVLRank: -1}
-		if v.nvl.LocalRank(world) >= 0 {
+		if v.nvl.ToNVL(world) >= 0 {
 			members[rank].NVLRank, mapped = int32(len(mapped)), append(mapped, int32(rank))
 		}
 	}

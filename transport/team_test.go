@@ -37,7 +37,7 @@ func verifyTeam(r *ranktest.Rank, team *transport.Team, members ...int) {
 	for rank, member := range read[layout.Member](r, tr, h.Members, len(members)) {
 		require.Equal(r, []int{members[rank], members[rank]}, []int{team.ToWorld(rank), int(member.World)})
 		require.EqualValues(r, slices.Index(mapped, int32(rank)), member.NVLRank)
-		require.Equal(r, tr.NVL().LocalRank(members[rank]) >= 0, member.NVLRank >= 0)
+		require.Equal(r, tr.NVL().ToNVL(members[rank]) >= 0, member.NVLRank >= 0)
 	}
 }
 

@@ -26,11 +26,11 @@ func TestDiscovery(t *testing.T) {
 		tr := r.New(r.Config())
 		require.Equal(r, []int{r.Rank, r.Size}, []int{tr.Rank(), tr.Size()})
 		require.Equal(r, r.Job.Device, tr.Device().Info().Kind)
-		require.Len(r, tr.Facts(), r.Size)
+		require.Len(r, tr.Plan().Facts(), r.Size)
 		require.Equal(r, topology.Self, tr.Type(r.Rank))
 		require.Equal(r, topology.LinkLocal, tr.Link(r.Rank))
 		for _, peer := range others(r) {
-			require.Equal(r, r.Remote(peer), tr.Facts()[r.Rank].Host != tr.Facts()[peer].Host)
+			require.Equal(r, r.Remote(peer), tr.Plan().Facts()[r.Rank].Host != tr.Plan().Facts()[peer].Host)
 			require.NotEmpty(r, tr.Reason(peer))
 			if r.Remote(peer) {
 				require.Equal(r, ranktest.Network(), tr.Type(peer))
@@ -117,7 +117,7 @@ func TestRanksOutsideTheJob(t *testing.T) {
 			require.False(r, tr.Connected(rank))
 			require.ErrorContains(r, tr.Connect(r.Ctx, rank), "the job has ranks 0 to 1")
 			require.Nil(r, tr.SubTransport(rank))
-			require.Equal(r, -1, tr.NVL().LocalRank(rank))
+			require.Equal(r, -1, tr.NVL().ToNVL(rank))
 		}
 	})
 }

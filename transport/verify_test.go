@@ -154,7 +154,7 @@ func verifyWindow(r *ranktest.Rank, tr *transport.MultiPeerTransport, w *transpo
 	want := make([]uint64, tr.Size())
 	for rank, part := range read[layout.Part](r, tr, arg.Parts, tr.Size()) {
 		require.Equal(r, tr.Queued(rank) != nil, part.Region.Remote != 0)
-		if require.Equal(r, tr.NVL().LocalRank(rank) >= 0, part.Mapped != 0); part.Mapped != 0 {
+		if require.Equal(r, tr.NVL().ToNVL(rank) >= 0, part.Mapped != 0); part.Mapped != 0 {
 			write(r, tr, part.Mapped+arg.Offset+words+8*uint64(tr.Rank()), stamp(tr.Rank(), rank))
 			want[rank] = stamp(rank, tr.Rank())
 		}

@@ -239,31 +239,32 @@ typedef struct {
   size_t offset;
 } mp_place;
 
-mp_result mp_put(mp_team team, mp_stream stream, int peer, int channel, mp_place dst, mp_place src,
-                 size_t bytes);
-mp_result mp_get(mp_team team, mp_stream stream, int peer, int channel, mp_place dst, mp_place src,
-                 size_t bytes);
-mp_result mp_flush(mp_team team, mp_stream stream);
-mp_result mp_barrier(mp_team team, mp_stream stream, int id);
+mp_result mp_team_put(mp_team team, mp_stream stream, int peer, int channel, mp_place dst,
+                      mp_place src, size_t bytes);
+mp_result mp_team_get(mp_team team, mp_stream stream, int peer, int channel, mp_place dst,
+                      mp_place src, size_t bytes);
+mp_result mp_team_flush(mp_team team, mp_stream stream);
+mp_result mp_team_barrier(mp_team team, mp_stream stream, int id);
 
-typedef enum { MP_AT_LEAST, MP_AT_MOST, MP_ABOVE, MP_BELOW, MP_EQUAL, MP_NOT_EQUAL } mp_compare;
+typedef enum { MP_GE, MP_LE, MP_GT, MP_LT, MP_EQ, MP_NE } mp_compare;
 
 // Sets one of the peer's signals to `value`, or adds that to it, after the channel's earlier calls.
-mp_result mp_signal(mp_team team, mp_stream stream, int peer, int channel, int slot, uint64_t value,
-                    int add);
-mp_result mp_wait(mp_team team, mp_stream stream, int peer, int slot, mp_compare compare,
-                  uint64_t value);
+mp_result mp_team_signal(mp_team team, mp_stream stream, int peer, int channel, int slot,
+                         uint64_t value, int add);
+mp_result mp_team_wait(mp_team team, mp_stream stream, int peer, int slot, mp_compare compare,
+                       uint64_t value);
 // Waits until the peer has added `count` more than has been consumed.
-mp_result mp_consume(mp_team team, mp_stream stream, int peer, int slot, uint64_t count);
+mp_result mp_team_consume(mp_team team, mp_stream stream, int peer, int slot, uint64_t count);
 
 // A message takes any device memory. It is cut over `channels` channels from `channel` on.
-mp_result mp_send(mp_team team, mp_stream stream, int peer, int channel, int channels,
-                  const void* src, size_t bytes);
-mp_result mp_recv(mp_team team, mp_stream stream, int peer, int channel, int channels, void* dst,
-                  size_t bytes);
+mp_result mp_team_send(mp_team team, mp_stream stream, int peer, int channel, int channels,
+                       const void* src, size_t bytes);
+mp_result mp_team_recv(mp_team team, mp_stream stream, int peer, int channel, int channels,
+                       void* dst, size_t bytes);
 // Both at once. A ring of these never deadlocks.
-mp_result mp_send_recv(mp_team team, mp_stream stream, int to, int from, int channel, int channels,
-                       const void* src, size_t src_bytes, void* dst, size_t dst_bytes);
+mp_result mp_team_send_recv(mp_team team, mp_stream stream, int to, int from, int channel,
+                            int channels, const void* src, size_t src_bytes, void* dst,
+                            size_t dst_bytes);
 
 // ---- Kernels from source, for a GPU (NVRTC) or the host device (g++)
 

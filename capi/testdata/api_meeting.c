@@ -30,9 +30,9 @@ static void work(mp_bootstrap bootstrap) {
   int32_t words[3] = {rank + 1};
   const mp_place mine = {window, 0}, got = {window, 4}, sum = {window, 8};
   OK(mp_device_write(t, mp_window_ptr(window), words, 4));
-  OK(mp_put(world, stream, next, 0, got, mine, 4));
-  OK(mp_signal(world, stream, next, 0, 0, 1, 1));
-  OK(mp_consume(world, stream, prev, 0, 1));
+  OK(mp_team_put(world, stream, next, 0, got, mine, 4));
+  OK(mp_team_signal(world, stream, next, 0, 0, 1, 1));
+  OK(mp_team_consume(world, stream, prev, 0, 1));
   OK(mp_communicator_all_reduce(communicator, stream, sum, got, 1, MP_INT32, MP_SUM));
   OK(mp_stream_sync(MP_BACKGROUND, stream));
   OK(mp_device_read(t, words, mp_window_ptr(window), sizeof words));
@@ -41,9 +41,9 @@ static void work(mp_bootstrap bootstrap) {
   OK(mp_window_free(MP_BACKGROUND, window));
 
   // Rank 1 fails the job once all have left that call.
-  OK(mp_signal(world, stream, 1, 0, 1, 1, 1));
+  OK(mp_team_signal(world, stream, 1, 0, 1, 1, 1));
   if (rank == 1) {
-    for (int peer = 0; peer < size; ++peer) OK(mp_consume(world, stream, peer, 1, 1));
+    for (int peer = 0; peer < size; ++peer) OK(mp_team_consume(world, stream, peer, 1, 1));
     OK(mp_stream_sync(MP_BACKGROUND, stream));
     OK(mp_transport_abort(t, "a test"));
   }

@@ -180,11 +180,11 @@ func (j job[R]) exchangeAndWork(ctx context.Context, t *transport.MultiPeerTrans
 		progress = j.log.Progress
 		defer progress("", 1)
 		// For its own ranks the command has started MPS, or has said why not.
-		if other := roommate(t.Facts()); other > 0 && !j.launched && !t.Device().Info().MPS {
+		if other := roommate(t.Plan().Facts()); other > 0 && !j.launched && !t.Device().Info().MPS {
 			j.warnf("rank 0 and rank %d share a GPU and will take turns, at milliseconds a message; give each its own, or start MPS", other)
 		}
 		// Before the exchange, since the facts are wanted most when that fails.
-		if err := saveFacts(j.flags.factsFile, t.Facts()); err != nil {
+		if err := saveFacts(j.flags.factsFile, t.Plan().Facts()); err != nil {
 			return nil, err
 		}
 	}

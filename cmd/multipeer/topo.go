@@ -124,12 +124,12 @@ func gpuTable(m *topology.Machine) *ui.Table {
 	for i, gpu := range m.GPUs {
 		nic, fabric := "none", ""
 		if n := m.NICOf(gpu); n >= 0 {
-			nic = fmt.Sprintf("%s (%s)", m.NICs[n].Label(), m.NICPaths[i][n])
+			nic = fmt.Sprintf("%s (%s)", m.NICs[n].String(), m.NICPaths[i][n])
 		}
 		if gpu.Fabric.Valid() {
 			fabric = gpu.Fabric.String()
 		}
-		rows = append(rows, []string{fmt.Sprint(gpu.Index), gpu.Name, gpu.BusID, pcieText(gpu.Place), numaText(gpu.Place), cpusText(gpu.Place), nic, fabric})
+		rows = append(rows, []string{fmt.Sprint(gpu.Index), gpu.Name, gpu.BusID, pcieText(gpu.Location), numaText(gpu.Location), cpusText(gpu.Location), nic, fabric})
 	}
 	return tableOfKnown([]string{"GPU", "name", "bus id", "PCIe", "NUMA", "CPUs", "chosen NIC", "fabric"}, rows)
 }
@@ -142,7 +142,7 @@ func nicTable(m *topology.Machine) *ui.Table {
 			speed = fmt.Sprintf("%g Gb/s", nic.Gbps)
 		}
 		rows = append(rows, []string{
-			nic.Label(), nic.Driver, nic.BusID, pcieText(nic.Place), numaText(nic.Place), string(nic.Link), speed, nic.Subnet, nic.Unusable,
+			nic.String(), nic.Driver, nic.BusID, pcieText(nic.Location), numaText(nic.Location), string(nic.Link), speed, nic.Subnet, nic.Unusable,
 		})
 	}
 	return tableOfKnown([]string{"NIC", "driver", "bus id", "PCIe", "NUMA", "link", "speed", "subnet", "not used because"}, rows)
@@ -154,7 +154,7 @@ func pathTable(m *topology.Machine) *ui.Table {
 		header = append(header, fmt.Sprint("GPU", gpu.Index))
 	}
 	for _, nic := range m.NICs {
-		header = append(header, nic.Label())
+		header = append(header, nic.String())
 	}
 	t := ui.NewTable(header...)
 	for i := range m.GPUs {
@@ -191,7 +191,7 @@ func tableOfKnown(header []string, rows [][]string) *ui.Table {
 	return t
 }
 
-func numaText(p topology.Place) string {
+func numaText(p topology.Location) string {
 	if p.NUMA < 0 {
 		return ""
 	}
@@ -199,14 +199,14 @@ func numaText(p topology.Place) string {
 }
 
 // cpusText shortens the list of a machine that numbers its sockets' CPUs alternately.
-func cpusText(p topology.Place) string {
+func cpusText(p topology.Location) string {
 	if items := strings.Split(p.CPUs, ","); len(items) > 4 {
 		return strings.Join(items[:3], ",") + ",...," + items[len(items)-1]
 	}
 	return p.CPUs
 }
 
-func pcieText(p topology.Place) string {
+func pcieText(p topology.Location) string {
 	var words []string
 	if p.PCIeGen > 0 {
 		words = append(words, fmt.Sprint("Gen", p.PCIeGen))

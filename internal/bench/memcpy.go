@@ -59,7 +59,7 @@ func (s *session) addLimit(ctx context.Context, row *Row, traffic int) (err erro
 
 // sharers counts the ranks on a rank's device.
 func (s *session) sharers(rank int) (count int) {
-	facts := s.t.Facts()
+	facts := s.t.Plan().Facts()
 	for i := range facts {
 		// A GPU is known by its UUID, whatever host its ranks claim to be on. A CPU has none.
 		if facts[i].GPU == facts[rank].GPU && (facts[i].Device != string(device.Host) || facts[i].Host == facts[rank].Host) {

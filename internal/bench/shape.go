@@ -46,7 +46,7 @@ func (s *session) agreeOnBlocks(ctx context.Context) error {
 		// Each block waits for its twin, so where the ranks share a device both grids must fit it.
 		// Ranks on pretended hosts can share one too, so the link does not tell.
 		grids := 1
-		if facts := s.t.Facts(); facts[0].GPU == facts[s.last].GPU {
+		if facts := s.t.Plan().Facts(); facts[0].GPU == facts[s.last].GPU {
 			grids = 2
 		}
 		fit, err := s.runner.ResidentBlocks(s.kernel, s.shape(int(s.MaxSize)))

@@ -48,7 +48,7 @@ func SVG(m *topology.Machine) []byte {
 	root := grow(m)
 	d := &drawing{m: m, cardWidth: 92, leafY: top + gap + root.depth()*levelStep, gpuX: make([]int, len(m.GPUs))}
 	for _, nic := range m.NICs {
-		d.cardWidth = min(max(d.cardWidth, nameFont.width(textfile.Printable(nic.Label()))+8), 180)
+		d.cardWidth = min(max(d.cardWidth, nameFont.width(textfile.Printable(nic.String()))+8), 180)
 	}
 	bottom := d.leafY + max(gpuHeight, root.tallestStack()*cardStep-8) + gap
 	x := margin
@@ -149,7 +149,7 @@ func (d *drawing) drawGPU(i int) {
 	d.box(x-gpuWidth/2, d.leafY, gpuWidth, gpuHeight, gpuPaint)
 	nic, nicFont := "no RDMA NIC", detailFont
 	if n := d.m.NICOf(gpu); n >= 0 {
-		nic, nicFont = fmt.Sprintf("%s, %s", d.m.NICs[n].Label(), d.m.NICPaths[i][n]), detailFont.in(nicPaint.stroke)
+		nic, nicFont = fmt.Sprintf("%s, %s", d.m.NICs[n].String(), d.m.NICPaths[i][n]), detailFont.in(nicPaint.stroke)
 	}
 	y := d.leafY + 26
 	if detail := cmp.Or(strings.TrimPrefix(gpu.Name, "NVIDIA "), gpu.BusID); detail != "" {

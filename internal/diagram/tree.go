@@ -40,7 +40,7 @@ func grow(m *topology.Machine) *branch {
 	for _, gpu := range m.GPUs {
 		cpus[gpu.NUMA] = cmp.Or(cpus[gpu.NUMA], gpu.CPUs)
 	}
-	under := func(p topology.Place) *branch {
+	under := func(p topology.Location) *branch {
 		name, detail := "CPU", p.CPUs
 		if p.NUMA >= 0 {
 			name, detail = fmt.Sprint("NUMA ", p.NUMA), cmp.Or(cpus[p.NUMA], p.CPUs)
@@ -55,11 +55,11 @@ func grow(m *topology.Machine) *branch {
 		return b
 	}
 	for i, gpu := range m.GPUs {
-		b := under(gpu.Place)
+		b := under(gpu.Location)
 		b.gpus = append(b.gpus, i)
 	}
 	for i, nic := range m.NICs {
-		b := under(nic.Place)
+		b := under(nic.Location)
 		b.cards = append(b.cards, nicCard(m, i))
 	}
 	for _, place := range m.Unknown[:min(len(m.Unknown), maxUnknown)] {
@@ -71,7 +71,7 @@ func grow(m *topology.Machine) *branch {
 
 func nicCard(m *topology.Machine, i int) card {
 	nic := m.NICs[i]
-	c := card{name: nic.Label(), detail: "NIC", paint: idlePaint}
+	c := card{name: nic.String(), detail: "NIC", paint: idlePaint}
 	if slices.ContainsFunc(m.GPUs, func(gpu topology.GPU) bool { return m.NICOf(gpu) == i }) {
 		c.paint = nicPaint
 	}

@@ -136,7 +136,7 @@ func (e *examination) nicDetail(fits func(topology.NIC) bool) string {
 	var names []string
 	for _, nic := range e.machine.NICs {
 		if nic.Unusable == "" && fits(nic) {
-			names = append(names, nic.Label())
+			names = append(names, nic.String())
 		}
 	}
 	return strings.Join(names, ", ")

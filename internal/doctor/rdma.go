@@ -25,7 +25,7 @@ func (e *examination) verbsNeeds() (f findings) {
 	f.addIf(len(e.machine.NICs) == 0, "no RDMA NIC in /sys/class/infiniband", "load the NIC's RDMA driver, as with modprobe mlx5_ib")
 	if len(e.usableNICs()) == 0 {
 		for _, nic := range e.machine.NICs {
-			f.addIf(true, nic.Label()+": "+nic.Unusable, nicRemedy(nic))
+			f.addIf(true, nic.String()+": "+nic.Unusable, nicRemedy(nic))
 		}
 	}
 	if e.sys.HasLibrary(probe.LibVerbs) {

@@ -60,8 +60,12 @@ type Info struct {
 	MPS             bool
 }
 
-// Peer is documented by its public twin, device.Peer.
-type Peer struct{ Visible, Access, Atomics bool }
+// A Peer is what the driver claims about the way from one GPU to another.
+type Peer struct {
+	Visible bool // if not, the driver cannot say
+	Access  bool // loads and stores work
+	Atomics bool // native atomics work too
+}
 
 // A Device is one open GPU, or the host.
 type Device interface {

@@ -16,7 +16,7 @@ HANDLE_BYTES, WINDOW_BYTES, COMMUNICATOR_BYTES = 128, 64, 224
 # The names of each enum's values, in order.
 TYPES = ("float32", "float16", "bfloat16", "int32", "int64")
 OPS = ("sum", "min", "max")
-COMPARES = ("at_least", "at_most", "above", "below", "equal", "not_equal")
+COMPARES = ("ge", "le", "gt", "lt", "eq", "ne")
 
 
 def enum(what: str, names: tuple[str, ...], name: str) -> int:

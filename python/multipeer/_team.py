@@ -12,7 +12,7 @@ from ._memory import need_bytes
 from ._rank import Rank
 from ._waiting import wait
 
-Compare = Literal["at_least", "at_most", "above", "below", "equal", "not_equal"]
+Compare = Literal["ge", "le", "gt", "lt", "eq", "ne"]
 
 
 class Team:
@@ -26,10 +26,14 @@ class Team:
         self._rank, self._id = rank, team
         self.rank: int = lib.mp_team_rank(team)
         self.size: int = lib.mp_team_size(team)
-        self.members: tuple[int, ...] = tuple(
-            lib.mp_team_to_world(team, member) for member in range(self.size)
-        )
-        """Each member's rank in the whole job."""
+
+    def to_world(self, rank: int) -> int:
+        """Returns a member's rank in the job, or -1 if the team has no such member."""
+        return int(lib.mp_team_to_world(self._id, rank))
+
+    def from_world(self, rank: int) -> int:
+        """Returns the team's number for a rank of the job, or -1 if that is no member."""
+        return int(lib.mp_team_from_world(self._id, rank))
 
     def _sub(self, team: int) -> "Team | None":
         return Team(self._rank, team) if team else None
@@ -37,6 +41,10 @@ class Team:
     def subset(self, ranks: Sequence[int]) -> "Team | None":
         """Returns the team of these members in this order, or None if this rank is not one."""
         return self._sub(new(lib.mp_team_subset, self._id, int_array(ranks), len(ranks)))
+
+    def strided(self, start: int, stride: int, size: int) -> "Team | None":
+        """Is `subset` for `size` members, from `start` on in steps of `stride`."""
+        return self._sub(new(lib.mp_team_strided, self._id, start, stride, size))
 
     def domain(self) -> "Team":
         """Returns the members in this rank's NVL domain, which all map each other."""
@@ -75,21 +83,21 @@ class Team:
 
         The peer sees it after a later signal or message of the channel, a flush or a barrier.
         """
-        self._queue(lib.mp_put, stream, peer, channel, *self._move(dst, src))
+        self._queue(lib.mp_team_put, stream, peer, channel, *self._move(dst, src))
 
     def get(
         self, peer: int, dst: Buffer, src: Buffer, *, channel: int = 0, stream: object = None
     ) -> None:
         """Copies from where src lies in the peer's part of its window to dst."""
-        self._queue(lib.mp_get, stream, peer, channel, *self._move(dst, src))
+        self._queue(lib.mp_team_get, stream, peer, channel, *self._move(dst, src))
 
     def flush(self, *, stream: object = None) -> None:
         """Waits until earlier puts are visible at all peers."""
-        self._queue(lib.mp_flush, stream)
+        self._queue(lib.mp_team_flush, stream)
 
     def barrier(self, id: int = 0, *, stream: object = None) -> None:
         """Waits until all members have reached it. Each then sees the others' earlier work."""
-        self._queue(lib.mp_barrier, stream, id)
+        self._queue(lib.mp_team_barrier, stream, id)
 
     def signal(
         self,
@@ -102,7 +110,7 @@ class Team:
         stream: object = None,
     ) -> None:
         """Sets one of the peer's signals, or adds to it, after the channel's earlier calls."""
-        self._queue(lib.mp_signal, stream, peer, channel, slot, value, add)
+        self._queue(lib.mp_team_signal, stream, peer, channel, slot, value, add)
 
     def wait(
         self,
@@ -110,30 +118,34 @@ class Team:
         slot: int,
         value: int,
         *,
-        compare: Compare = "at_least",
+        compare: Compare = "ge",
         stream: object = None,
     ) -> None:
         """Waits until a signal from the peer compares so with the value."""
         how = _abi.enum("comparison", _abi.COMPARES, compare)
-        self._queue(lib.mp_wait, stream, peer, slot, how, value)
+        self._queue(lib.mp_team_wait, stream, peer, slot, how, value)
 
     def consume(self, peer: int, slot: int, count: int = 1, *, stream: object = None) -> None:
         """Waits until the peer has added `count` more to a signal than has been consumed."""
-        self._queue(lib.mp_consume, stream, peer, slot, count)
+        self._queue(lib.mp_team_consume, stream, peer, slot, count)
 
     def send(
         self, peer: int, src: Buffer, *, channel: int = 0, channels: int = 1, stream: object = None
     ) -> None:
         """Sends any array, cut over `channels` channels from `channel` on."""
         out = self._rank.memory.input("src", src)
-        self._queue(lib.mp_send, stream, peer, channel, channels, out.ptr, out.nbytes, loose=[out])
+        self._queue(
+            lib.mp_team_send, stream, peer, channel, channels, out.ptr, out.nbytes, loose=[out]
+        )
 
     def recv(
         self, peer: int, dst: Buffer, *, channel: int = 0, channels: int = 1, stream: object = None
     ) -> None:
         """Receives the next message, which must have as many bytes as dst."""
         to = self._rank.memory.output("dst", dst)
-        self._queue(lib.mp_recv, stream, peer, channel, channels, to.ptr, to.nbytes, loose=[to])
+        self._queue(
+            lib.mp_team_recv, stream, peer, channel, channels, to.ptr, to.nbytes, loose=[to]
+        )
 
     def send_recv(
         self,
@@ -149,4 +161,4 @@ class Team:
         """Sends and receives at once. A ring of these never deadlocks."""
         out, into = self._rank.memory.input("src", src), self._rank.memory.output("dst", dst)
         args = (to, from_, channel, channels, out.ptr, out.nbytes, into.ptr, into.nbytes)
-        self._queue(lib.mp_send_recv, stream, *args, loose=[out, into])
+        self._queue(lib.mp_team_send_recv, stream, *args, loose=[out, into])

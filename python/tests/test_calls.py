@@ -24,7 +24,7 @@ def test_puts_gets_and_signals(transport):
         world.put(other, inbox[1], mine[1:51])
         world.flush()
         world.signal(other, 4, 1 << 63, channel=1)
-        world.wait(other, 4, 1 << 63, compare="equal")
+        world.wait(other, 4, 1 << 63, compare="eq")
         world.get(other, inbox[2], mine[:50])
         assert (inbox[1:] == [theirs[1:51], theirs[:50]]).all()
         world.barrier(5)

@@ -37,15 +37,21 @@ def test_connects_a_peer_later():
 
 
 def test_teams():
+    def members(team):
+        return tuple(map(team.to_world, range(team.size)))
+
     def body(t):
         parity = t.world.split(t.rank % 2, -t.rank)
         ends = t.world.subset([2, 0])
         assert t.world.split(-1) is None
-        assert t.world.domain().members == (0, 1, 2)
+        assert members(t.world.domain()) == (0, 1, 2)
+        assert members(t.world.strided(2, -1, 3)) == (2, 1, 0)
+        assert (parity.from_world(t.rank), parity.from_world(t.rank ^ 1)) == (parity.rank, -1)
+        ranks = members(parity)
         parity.free()
         with pytest.raises(multipeer.ClosedError):
             parity.device_handle()
-        return parity.members, ends and ends.rank
+        return ranks, ends and ends.rank
 
     assert job(3, body) == [((2, 0), 1), ((1,), None), ((2, 0), 0)]
 
