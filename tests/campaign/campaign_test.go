@@ -92,6 +92,8 @@ func play(ctx context.Context, t *testing.T, c trial, sum *tally) error {
 	offences := c.judge(o)
 	if len(offences) > 0 {
 		t.Errorf("%v: %q\n%v", &c, offences, o)
+	} else if c.Device == device.CUDA { // ranks take turns there, so show progress
+		t.Logf("%v: passed in %v", &c, time.Since(start).Round(time.Millisecond))
 	}
 	sum.add(&c, o, offences, repeated)
 	return nil
