@@ -38,6 +38,7 @@ go_library(
         "kernels.cu",
         "ptx/experts.sm_80.ptx",
         "ptx/kernels.sm_80.ptx",
+        "experts_count.cuh",
     ],
     importpath = "github.com/multipeer/multipeer/collective",
     visibility = ["//visibility:public"],

@@ -198,7 +198,7 @@ func (g *expertRig) verifyLayer(batches []tokenBatch, what string) {
 	mine, want := &batches[g.Rank.Rank], arrivalAt(g.o, batches, g.Rank.Rank)
 	got := g.dispatch(mine)
 	require.Equal(g, devicehandle.OK, got.Status, what)
-	require.EqualValues(g, []int{len(mine.rows), len(want.received), len(want.rows)}, []int{int(got.Sent), int(got.Received), int(got.Assignments)}, what)
+	require.Equal(g, []int{len(mine.rows), len(want.received), len(want.rows)}, []int{int(got.Sent), int(got.Received), int(got.Assignments)}, what)
 	g.requireArrival(&want, what)
 
 	g.write(g.experts.Outputs.Ptr(), toBF16(want.outputs...))
@@ -279,7 +279,9 @@ func TestBadExpertArgumentsAreNamed(t *testing.T) {
 		good := collective.ExpertOptions{Experts: 3, TopK: 2, Hidden: 8, Tokens: 4}
 		g := newExpertRig(r, good)
 		first, count := g.experts.Local()
-		require.Equal(r, [][2]int{{0, 2}, {2, 1}}[r.Rank], [2]int{first, count})
+		want := [][2]int{{0, 2}, {2, 1}}[r.Rank]
+		require.Equal(r, want[0], first)
+		require.Equal(r, want[1], count)
 
 		for _, test := range []struct {
 			spoil func(*collective.ExpertOptions)
