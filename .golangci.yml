@@ -43,7 +43,7 @@ linters:
     rules:
       # Records and C status codes that also serve as errors keep the names of what they mirror.
       - linters: [errname]
-        text: "`(Fault|Result|Return)`"
+        text: "`(Fault|LongWait|Result|Return)`"
 
 formatters:
   enable: [gofmt, goimports]

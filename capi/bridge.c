@@ -2,6 +2,10 @@
 
 #include <pthread.h>
 
+extern char** environ;
+
+char** bridge_environment(void) { return environ; }
+
 int bridge_forked;
 
 // Go needs static thread-local storage, of which the loader has little for libraries that are

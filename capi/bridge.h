@@ -25,7 +25,8 @@ typedef const mp_expert_options const_expert_options;
 typedef const int64_t const_int64_t;
 typedef const float const_float;
 
-extern char** environ;
+// Go's linker cannot refer to the C library's variable on arm64.
+char** bridge_environment(void);
 
 // Set in the child of a fork, where none of the Go runtime's threads exist.
 extern int bridge_forked;

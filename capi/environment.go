@@ -19,7 +19,7 @@ func adoptEnvironment() {
 	adopting.Lock()
 	defer adopting.Unlock()
 	current := map[string]string{}
-	for _, entry := range stringsOf(C.environ) {
+	for _, entry := range stringsOf(C.bridge_environment()) {
 		name, value, _ := strings.Cut(entry, "=")
 		if _, twice := current[name]; !twice {
 			current[name] = value

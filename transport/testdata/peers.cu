@@ -4,8 +4,10 @@
 
 using namespace multipeer;
 
-#define KERNEL(name) \
-  extern "C" __global__ void name(Handle h, Window w, int64_t rank, size_t bytes, Code* out)
+#define KERNEL(name)                                                                            \
+  extern "C" __global__ void name(Handle h, [[maybe_unused]] Window w,                          \
+                                  [[maybe_unused]] int64_t rank, [[maybe_unused]] size_t bytes, \
+                                  Code* out)
 
 MULTIPEER_FN void report(Status status, Code* out) {
   if (threadIdx.x == 0) *out = status.code();
