@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"testing"
 
 	"github.com/multipeer/multipeer/topology"
 )
@@ -19,7 +20,7 @@ const (
 )
 
 // NetworkVariable names the network between pretended hosts: tcp by default, verbs or ibgda. While it
-// is set, [Everywhere] runs only the variants that use the network, and all of them.
+// is set, [Everywhere] runs only the variants that use the network: all of them, or with -short one.
 const NetworkVariable = "RANKTEST_NETWORK"
 
 // Network returns the transport between the pretended hosts of a job.
@@ -37,8 +38,10 @@ func (j *Job) variants() []Paths {
 		return nil
 	case asked && j.Ranks == 2:
 		return []Paths{Networked}
-	case asked:
+	case asked && !testing.Short():
 		return []Paths{Networked, Mixed}
+	case asked:
+		return []Paths{Mixed}
 	case j.Ranks < 2:
 		return []Paths{Mapped}
 	case j.Ranks == 2:
