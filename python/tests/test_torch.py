@@ -1,4 +1,4 @@
-"""Compares with PyTorch's own results, on a GPU, or without one on the host device.
+"""Compares with PyTorch's own results on a GPU. With a CPU's PyTorch, most of it runs on the host.
 
 The ranks are processes. Those that share a GPU need MPS. REQUIRE_GPU=1 makes every skip a failure.
 """
@@ -24,8 +24,13 @@ def skip(reason):
 
 
 def need(module):
-    if not importlib.util.find_spec(module):
-        skip(f"{module} is not installed")
+    if importlib.util.find_spec(module):
+        return
+    if not os.path.exists("/dev/nvidiactl"):
+        skip(f"there is no GPU, and no {module} to stand in for one")
+    if os.environ.get("CI"):
+        pytest.fail(f"there is a GPU, so CI must install {module}")
+    skip(f"{module} is not installed")
 
 
 need("torch")
