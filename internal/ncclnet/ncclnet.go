@@ -23,7 +23,7 @@ import (
 
 // defaultFlows does not grow with the cores, as that of package socket does: NCCL makes a connection for each
 // channel, peer and direction, and keeps a core for its own proxy.
-const defaultFlows = 4
+const defaultFlows = 3
 
 // A Net is the plugin's state in one process. Its methods may be called from any thread.
 type Net struct {
