@@ -12,11 +12,13 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/internal/jobtest"
 )
 
 func closeAtEnd(t *testing.T, ranks []Bootstrap) []Bootstrap {
 	t.Cleanup(func() {
-		assert.NoError(t, errors.Join(each(slices.DeleteFunc(ranks, func(b Bootstrap) bool { return b == nil }), Bootstrap.Close)...))
+		assert.NoError(t, errors.Join(jobtest.Each(slices.DeleteFunc(ranks, func(b Bootstrap) bool { return b == nil }), Bootstrap.Close)...))
 	})
 	return ranks
 }
@@ -27,7 +29,7 @@ func meetByID(ctx context.Context, t *testing.T, size int, present ...int) ([]Bo
 	root, err := Listen()
 	require.NoError(t, err)
 	ranks := closeAtEnd(t, make([]Bootstrap, size))
-	return ranks, each(present, func(rank int) (err error) {
+	return ranks, jobtest.Each(present, func(rank int) (err error) {
 		if rank == 0 {
 			ranks[0], err = root.Meet(ctx, size)
 		} else {
@@ -41,7 +43,7 @@ func subsets(t *testing.T, lists ...[]int) ([]Bootstrap, []error) {
 	ranks := closeAtEnd(t, make([]Bootstrap, len(lists)))
 	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
 	defer cancel()
-	return ranks, each(InProcess(len(lists)), func(parent Bootstrap) (err error) {
+	return ranks, jobtest.Each(InProcess(len(lists)), func(parent Bootstrap) (err error) {
 		defer parent.Close()
 		ranks[parent.Rank()], err = Subset(ctx, parent, lists[parent.Rank()])
 		return err
@@ -65,7 +67,7 @@ func everyKind(t *testing.T, test func(t *testing.T, ranks []Bootstrap)) {
 }
 
 func gatherNothing(ctx context.Context, ranks ...Bootstrap) []error {
-	return each(ranks, func(b Bootstrap) error {
+	return jobtest.Each(ranks, func(b Bootstrap) error {
 		_, err := b.AllGather(ctx, nil)
 		return err
 	})
@@ -73,7 +75,7 @@ func gatherNothing(ctx context.Context, ranks ...Bootstrap) []error {
 
 func TestAllGather(t *testing.T) {
 	everyKind(t, func(t *testing.T, ranks []Bootstrap) {
-		each(ranks, func(b Bootstrap) error {
+		jobtest.Each(ranks, func(b Bootstrap) error {
 			defer b.Close() // a rank that is done takes nothing from the others
 			local, ok := LocalRank(b)
 			assert.True(t, ok)
@@ -123,7 +125,7 @@ func TestSubsetsAreRenumberedAndIndependent(t *testing.T) {
 	assert.Nil(t, ranks[5])
 	assert.Equal(t, 1, ranks[6].Size())
 	require.NoError(t, ranks[0].Close())
-	each([]int{1, 3}, func(global int) error {
+	jobtest.Each([]int{1, 3}, func(global int) error {
 		all, err := ranks[global].AllGather(t.Context(), []byte{byte(global)})
 		assert.Equal(t, [][]byte{{3}, {1}}, all, err)
 		local, _ := LocalRank(ranks[global])
@@ -209,6 +211,6 @@ func TestNoSocketOutlivesAMeeting(t *testing.T) {
 	ranks, errs := meetByID(t.Context(), t, 4, 0, 1, 2, 3)
 	require.NoError(t, errors.Join(errs...))
 	assert.Equal(t, before+4*3, countSockets(), "only the links")
-	each(ranks, Bootstrap.Close)
+	jobtest.Each(ranks, Bootstrap.Close)
 	assert.Equal(t, before, countSockets(), "after Close")
 }

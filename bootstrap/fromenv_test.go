@@ -9,6 +9,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/internal/jobtest"
 )
 
 const (
@@ -113,7 +115,7 @@ func TestRanksStartedByHandInAnyOrder(t *testing.T) {
 	ranks := rankProcesses(t, 4, byHand(fmt.Sprint("localhost:", reservePort(t)), 4)+"MULTIPEER_TOKEN=t"+srunVariables)
 	ranks[1].Env = append(ranks[1].Env, "MULTIPEER_HOST_ID=b")
 	ranks[3].Env = append(ranks[3].Env, "MULTIPEER_HOST_ID=b")
-	for i, err := range each(ranks, func(p *process) error {
+	for i, err := range jobtest.Each(ranks, func(p *process) error {
 		if p == ranks[0] {
 			time.Sleep(100 * time.Millisecond)
 		}
@@ -156,7 +158,7 @@ func TestFilterOverridesTheAddressThatReachedTheRoot(t *testing.T) {
 
 func requireAllFail(t *testing.T, want string, ranks []*process) {
 	t.Helper()
-	for i, err := range each(ranks, (*process).Run) {
+	for i, err := range jobtest.Each(ranks, (*process).Run) {
 		require.Error(t, err)
 		assert.Regexp(t, want, ranks[i].stderr.String())
 	}

@@ -8,13 +8,13 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
-	"golang.org/x/sys/unix"
+
+	"github.com/multipeer/multipeer/internal/jobtest"
 )
 
 // roleVar makes the test binary act as part of a job.
@@ -75,33 +75,18 @@ func rankProcesses(t *testing.T, size int, variables string) []*process {
 
 func requireLocalRanks(t *testing.T, want string, ranks []*process) {
 	t.Helper()
-	for rank, err := range each(ranks, (*process).Run) {
+	for rank, err := range jobtest.Each(ranks, (*process).Run) {
 		require.NoError(t, err, "rank %d: %s", rank, &ranks[rank].stderr)
 		assert.Equal(t, want, ranks[rank].stdout.String())
 	}
 }
 
-// each runs f for every item at once, and returns the errors by index.
-func each[T any](items []T, f func(T) error) []error {
-	errs := make([]error, len(items))
-	var wg sync.WaitGroup
-	for i, item := range items {
-		wg.Go(func() { errs[i] = f(item) })
-	}
-	wg.Wait()
-	return errs
-}
-
-// reservePort keeps a loopback port from other programs, yet lets a rank listen on it.
+// reservePort reserves a port until the test ends.
 func reservePort(t *testing.T) int {
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	port, reservation, err := jobtest.ReservePort()
 	require.NoError(t, err)
-	t.Cleanup(func() { unix.Close(fd) })
-	require.NoError(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1))
-	require.NoError(t, unix.Bind(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}))
-	name, err := unix.Getsockname(fd)
-	require.NoError(t, err)
-	return name.(*unix.SockaddrInet4).Port
+	t.Cleanup(func() { reservation.Close() })
+	return port
 }
 
 // setVariables gives this process the variables, and none of a launcher that it may run under.

@@ -13,6 +13,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/internal/jobtest"
 )
 
 const (
@@ -39,7 +41,7 @@ func runCrowd(ctx context.Context, first, size int, join func(rank int) (Bootstr
 		blocks[rank] = bytes.Repeat([]byte{byte(rank), byte(rank >> 8)}, blockBytes/2)
 	}
 	before := countSockets()
-	errs := each(ranks, func(rank int) error {
+	errs := jobtest.Each(ranks, func(rank int) error {
 		boot, err := join(rank)
 		if err != nil {
 			return err

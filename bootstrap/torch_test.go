@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/multipeer/multipeer/internal/jobtest"
 	"github.com/multipeer/multipeer/internal/netaddr"
 )
 
@@ -139,7 +140,7 @@ func TestRestartGetsPastAStaleID(t *testing.T) {
 			}
 		}
 	}()
-	for i, err := range each(ranks, func(p *process) error {
+	for i, err := range jobtest.Each(ranks, func(p *process) error {
 		if p == ranks[0] {
 			<-tried
 		}

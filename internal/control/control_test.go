@@ -3,7 +3,6 @@ package control
 import (
 	"context"
 	"errors"
-	"sync"
 	"testing"
 	"time"
 
@@ -12,25 +11,15 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/multipeer/multipeer/bootstrap"
+	"github.com/multipeer/multipeer/internal/jobtest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// each runs f for every item at once, and returns the errors by index.
-func each[T any](items []T, f func(T) error) []error {
-	errs := make([]error, len(items))
-	var wg sync.WaitGroup
-	for i, item := range items {
-		wg.Go(func() { errs[i] = f(item) })
-	}
-	wg.Wait()
-	return errs
-}
-
 func joinOver(ctx context.Context, tb testing.TB, boots []bootstrap.Bootstrap) ([]*Plane, []error) {
 	tb.Helper()
 	planes := make([]*Plane, len(boots))
-	return planes, each(boots, func(b bootstrap.Bootstrap) error {
+	return planes, jobtest.Each(boots, func(b bootstrap.Bootstrap) error {
 		p, err := Join(ctx, b, Options{Timeout: 30 * time.Second})
 		if err == nil {
 			planes[b.Rank()] = p
@@ -49,7 +38,7 @@ func join(tb testing.TB, n int) []*Plane {
 
 func TestGatherReturnsValuesByRank(t *testing.T) {
 	for _, n := range []int{1, 2, 3, 8, 13} {
-		each(join(t, n), func(p *Plane) error {
+		jobtest.Each(join(t, n), func(p *Plane) error {
 			squares, err := Gather(t.Context(), p, "squares", p.Rank()*p.Rank(), nil)
 			assert.Len(t, squares, p.Size(), err)
 			for rank, square := range squares {
@@ -63,7 +52,7 @@ func TestGatherReturnsValuesByRank(t *testing.T) {
 func TestStepThatFailsOnSomeRanksFailsOnAll(t *testing.T) {
 	planes := join(t, 5)
 	cause := errors.New("out of\x1b[2J memory")
-	errs := each(planes, func(p *Plane) error {
+	errs := jobtest.Each(planes, func(p *Plane) error {
 		return p.Agree(t.Context(), "allocate", map[int]error{2: cause, 4: cause}[p.Rank()])
 	})
 	for rank, err := range errs {
@@ -71,12 +60,12 @@ func TestStepThatFailsOnSomeRanksFailsOnAll(t *testing.T) {
 		assert.Regexp(t, `^rank 2 \(.*\): allocate: out of \[2J memory \(rank 4 failed too\)$`, err.Error())
 		assert.Equal(t, rank == 2 || rank == 4, errors.Is(err, cause))
 	}
-	errs = each(planes, func(p *Plane) error { return p.Agree(t.Context(), "fall back", nil) })
+	errs = jobtest.Each(planes, func(p *Plane) error { return p.Agree(t.Context(), "fall back", nil) })
 	assert.NoError(t, errors.Join(errs...), "the plane outlives a failed step")
 }
 
 func TestValueThatCannotTravelFailsOnAll(t *testing.T) {
-	errs := each(join(t, 3), func(p *Plane) error {
+	errs := jobtest.Each(join(t, 3), func(p *Plane) error {
 		_, err := p.AllGather(t.Context(), "large", make([]byte, p.Rank()/2*(MaxBytes+1)), nil)
 		assert.Regexp(t, "over the limit", err)
 		_, err = Gather(t.Context(), p, "ratio", 1/float64(p.Rank()-2), nil)
@@ -93,8 +82,8 @@ func TestPlaneOutlivesItsBootstrap(t *testing.T) {
 	boots := bootstrap.InProcess(3)
 	planes, errs := joinOver(t.Context(), t, boots)
 	require.NoError(t, errors.Join(errs...))
-	require.NoError(t, errors.Join(each(boots, bootstrap.Bootstrap.Close)...))
-	require.NoError(t, errors.Join(each(planes, func(p *Plane) error { return p.Agree(t.Context(), "on", nil) })...))
+	require.NoError(t, errors.Join(jobtest.Each(boots, bootstrap.Bootstrap.Close)...))
+	require.NoError(t, errors.Join(jobtest.Each(planes, func(p *Plane) error { return p.Agree(t.Context(), "on", nil) })...))
 	require.NoError(t, planes[0].Verdict(t.Context()))
 
 	planes[1].Abort(nil)
@@ -168,7 +157,7 @@ func TestOneRankNeedsNoNetwork(t *testing.T) {
 
 func BenchmarkJoinEightRanks(b *testing.B) {
 	for b.Loop() {
-		each(join(b, 8), (*Plane).Close)
+		jobtest.Each(join(b, 8), (*Plane).Close)
 	}
 }
 
@@ -181,7 +170,7 @@ func TestFarewellBlamesNobody(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			planes, errs := joinOver(t.Context(), t, bootstrap.InProcess(len(leaves)))
 			require.NoError(t, errors.Join(errs...))
-			errs = each(planes, func(p *Plane) error {
+			errs = jobtest.Each(planes, func(p *Plane) error {
 				if !leaves[p.Rank()] {
 					return p.Agree(t.Context(), "work", nil)
 				}

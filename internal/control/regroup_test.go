@@ -9,6 +9,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
+
+	"github.com/multipeer/multipeer/internal/jobtest"
 )
 
 // Whichever ranks have closed, the rest agree on who is left, and can make a plane of their own.
@@ -16,7 +18,7 @@ func TestRegroupFindsExactlyThoseThatCallIt(t *testing.T) {
 	rapid.Check(t, func(rt *rapid.T) {
 		size := rapid.IntRange(1, 6).Draw(rt, "size")
 		want := slices.Sorted(slices.Values(rapid.SliceOfNDistinct(rapid.IntRange(0, size-1), 1, size, rapid.ID).Draw(rt, "survivors")))
-		require.NoError(rt, errors.Join(each(join(t, size), func(p *Plane) error {
+		require.NoError(rt, errors.Join(jobtest.Each(join(t, size), func(p *Plane) error {
 			defer p.Close()
 			if p.Abort(errors.New("enough")); !slices.Contains(want, p.Rank()) {
 				return nil
@@ -40,7 +42,7 @@ func TestRankThatComesTooLateIsLeftOut(t *testing.T) {
 		planes := join(t, 3)
 		planes[late].Abort(errors.New("stuck"))
 		others := slices.Delete(slices.Clone(planes), late, late+1)
-		require.NoError(t, errors.Join(each(others, func(p *Plane) error {
+		require.NoError(t, errors.Join(jobtest.Each(others, func(p *Plane) error {
 			<-p.Done()
 			p.timeout = 4 * time.Second
 			survivors, err := p.Regroup(t.Context())

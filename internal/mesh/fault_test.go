@@ -8,6 +8,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/multipeer/multipeer/internal/jobtest"
 )
 
 // kill ends a rank as a signal would: its sockets close, and it says nothing.
@@ -38,7 +40,7 @@ func requireFault(t *testing.T, errs []error, rank int, reason string) {
 
 // verdicts waits for each rank's verdict, and closes the rank as soon as it has one.
 func verdicts(meshes []*Mesh) []error {
-	return each(meshes, func(m *Mesh) error {
+	return jobtest.Each(meshes, func(m *Mesh) error {
 		<-m.Done()
 		defer m.Close()
 		return m.Err()
@@ -65,7 +67,7 @@ func TestDeathReachesAllSurvivors(t *testing.T) {
 func TestSurvivorsThatExitAtOnceAreNotBlamed(t *testing.T) {
 	meshes := connect(t, 24)
 	kill(meshes[5])
-	errs := each(without(meshes, 5), func(m *Mesh) error {
+	errs := jobtest.Each(without(meshes, 5), func(m *Mesh) error {
 		<-m.Done()
 		kill(m)
 		return m.Err()
@@ -99,7 +101,7 @@ func TestDepartureIsNoFaultButEndsCollectives(t *testing.T) {
 	meshes[9].Close()
 	survivors := without(meshes, 9)
 	requireFault(t, barrier(t.Context(), survivors), 9, `left the job before "barrier"`)
-	errs := each(survivors, func(m *Mesh) error {
+	errs := jobtest.Each(survivors, func(m *Mesh) error {
 		defer m.Close()
 		assert.Eventually(t, func() bool { return m.Departure() != nil }, time.Minute, time.Millisecond)
 		if err := m.Err(); err != nil {
@@ -133,7 +135,7 @@ func TestCancelledRankIsAtFault(t *testing.T) {
 }
 
 func TestDifferentCollectivesFailOnAll(t *testing.T) {
-	errs := each(connect(t, 9), func(m *Mesh) error {
+	errs := jobtest.Each(connect(t, 9), func(m *Mesh) error {
 		step := "exchange"
 		if m.Rank() == 4 {
 			step = "new window"
@@ -149,7 +151,7 @@ func TestDifferentCollectivesFailOnAll(t *testing.T) {
 }
 
 func TestBlockOverTheLimitFailsOnAll(t *testing.T) {
-	errs := each(connect(t, 3), func(m *Mesh) error {
+	errs := jobtest.Each(connect(t, 3), func(m *Mesh) error {
 		_, err := m.AllGather(t.Context(), "large", make([]byte, m.Rank()/2*(MaxBlock+1)))
 		return err
 	})
@@ -168,7 +170,7 @@ func TestMalformedMessageIsAFault(t *testing.T) {
 
 func TestRankThatFailsToConnect(t *testing.T) {
 	connectWithout := func(ctx context.Context, all []Config, rank int) []error {
-		return each(without(all, rank), func(c Config) error {
+		return jobtest.Each(without(all, rank), func(c Config) error {
 			_, err := Connect(ctx, c)
 			return err
 		})

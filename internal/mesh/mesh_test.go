@@ -7,7 +7,6 @@ import (
 	"math/bits"
 	"net/netip"
 	"slices"
-	"sync"
 	"testing"
 	"time"
 
@@ -16,21 +15,11 @@ import (
 	"go.uber.org/goleak"
 	"pgregory.net/rapid"
 
+	"github.com/multipeer/multipeer/internal/jobtest"
 	"github.com/multipeer/multipeer/internal/netaddr"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
-
-// each runs f for every item at once, and returns the errors by index.
-func each[T any](items []T, f func(T) error) []error {
-	errs := make([]error, len(items))
-	var wg sync.WaitGroup
-	for i, item := range items {
-		wg.Go(func() { errs[i] = f(item) })
-	}
-	wg.Wait()
-	return errs
-}
 
 func configs(t *testing.T, n int, timeout time.Duration) []Config {
 	peers := map[int]netaddr.Endpoint{}
@@ -47,12 +36,12 @@ func configs(t *testing.T, n int, timeout time.Duration) []Config {
 
 func connectAll(t *testing.T, all []Config) []*Mesh {
 	meshes := make([]*Mesh, len(all))
-	errs := each(all, func(c Config) (err error) {
+	errs := jobtest.Each(all, func(c Config) (err error) {
 		meshes[c.Rank], err = Connect(t.Context(), c)
 		return err
 	})
 	require.NoError(t, errors.Join(errs...))
-	t.Cleanup(func() { each(meshes, func(m *Mesh) error { m.Close(); return nil }) })
+	t.Cleanup(func() { jobtest.Each(meshes, func(m *Mesh) error { m.Close(); return nil }) })
 	return meshes
 }
 
@@ -61,7 +50,7 @@ func connect(t *testing.T, n int) []*Mesh { return connectAll(t, configs(t, n, t
 func without[T any](items []T, i int) []T { return slices.Delete(slices.Clone(items), i, i+1) }
 
 func barrier(ctx context.Context, meshes []*Mesh) []error {
-	return each(meshes, func(m *Mesh) error {
+	return jobtest.Each(meshes, func(m *Mesh) error {
 		_, err := m.AllGather(ctx, "barrier", nil)
 		return err
 	})
@@ -86,7 +75,7 @@ func TestAllGatherOfUnevenBlocks(t *testing.T) {
 		return bytes.Repeat([]byte{byte(rank), byte(turn)}, (rank*7+turn*3)%5*turn*turn)
 	}
 	for _, n := range []int{1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 31} {
-		errs := each(connect(t, n), func(m *Mesh) error {
+		errs := jobtest.Each(connect(t, n), func(m *Mesh) error {
 			for turn := range 10 {
 				all, err := m.AllGather(t.Context(), "step", block(m.Rank(), turn))
 				if err != nil {
@@ -105,7 +94,7 @@ func TestAllGatherOfUnevenBlocks(t *testing.T) {
 
 func TestRoundLargerThanOneFrame(t *testing.T) {
 	sizes := []int{MaxBlock, batchSize / 2, batchSize/2 + 1, 0}
-	errs := each(connect(t, len(sizes)), func(m *Mesh) error {
+	errs := jobtest.Each(connect(t, len(sizes)), func(m *Mesh) error {
 		all, err := m.AllGather(t.Context(), "large", bytes.Repeat([]byte{byte(m.Rank())}, sizes[m.Rank()]))
 		for rank, got := range all {
 			assert.Equal(t, sizes[rank], bytes.Count(got, []byte{byte(rank)}))
@@ -118,7 +107,7 @@ func TestRoundLargerThanOneFrame(t *testing.T) {
 func TestRankThatClosesAtOnceStillDelivers(t *testing.T) {
 	for range 10 {
 		meshes := connect(t, 11)
-		errs := each(meshes, func(m *Mesh) error {
+		errs := jobtest.Each(meshes, func(m *Mesh) error {
 			defer m.Close()
 			_, err := m.AllGather(t.Context(), "last", make([]byte, 30000))
 			return errors.Join(err, m.Err())
@@ -140,7 +129,7 @@ func TestLinkToTheWrongRankIsRefused(t *testing.T) {
 	all := configs(t, 3, time.Minute)
 	// Rank 0 is told to find rank 1 at rank 2's port, as if two hosts had one address.
 	all[0].Peers = map[int]netaddr.Endpoint{1: all[0].Peers[2], 2: all[0].Peers[2]}
-	errs := each(all, func(c Config) error {
+	errs := jobtest.Each(all, func(c Config) error {
 		_, err := Connect(t.Context(), c)
 		return err
 	})

@@ -14,9 +14,8 @@ import (
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/jobtest"
 )
 
 const (
@@ -70,7 +69,8 @@ func (c *trial) run(ctx context.Context, limit time.Duration) (*outcome, error) 
 	defer gate.Close()
 	defer opener.Close()
 
-	port, reservation, err := reservePort()
+	// Ranks go on dialing a rank 0 that has died, and must not find another program there.
+	port, reservation, err := jobtest.ReservePort()
 	if err != nil {
 		return nil, err
 	}
@@ -83,22 +83,6 @@ func (c *trial) run(ctx context.Context, limit time.Duration) (*outcome, error) 
 	c.follow(o, events, opener, limit)
 	o.files, err = os.ReadDir(folder)
 	return o, err
-}
-
-// reservePort binds a port beside the listener to come. Ranks go on dialing a rank 0 that has died, and
-// must not find another program there.
-func reservePort() (port int, reservation *os.File, err error) {
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return 0, nil, err
-	}
-	reservation = os.NewFile(uintptr(fd), "reservation")
-	bindErr := errors.Join(unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1), unix.Bind(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}))
-	name, err := unix.Getsockname(fd)
-	if err := errors.Join(bindErr, err); err != nil {
-		return 0, nil, errors.Join(err, reservation.Close())
-	}
-	return name.(*unix.SockaddrInet4).Port, reservation, nil
 }
 
 func (c *trial) start(ctx context.Context, o *outcome, port int, folder string, gate *os.File, events chan<- event) error {
