@@ -5,6 +5,7 @@ import (
 	"flag"
 	"io/fs"
 	"os"
+	"regexp"
 	"structs"
 	"testing"
 	"time"
@@ -21,6 +22,7 @@ import (
 var (
 	litmusRounds = flag.Int("litmus.rounds", 100, "the least rounds of each litmus test, summed over its pairs of blocks")
 	litmusBlocks = flag.Int("litmus.blocks", 2, "the pairs of blocks that play at once")
+	litmusOnly   = flag.String("litmus.only", "", "a regular expression for the protocols to play; by default all")
 	litmusLimit  = flag.Duration("litmus.limit", 5*time.Minute, "how long all the tests of one variant may take")
 	litmusImage  = flag.String("litmus.image", "", "a cubin of testdata/litmus.cu, which saves compiling it for a GPU")
 )
@@ -50,13 +52,15 @@ type litmusTally struct {
 }
 
 func TestLitmus(t *testing.T) {
+	chosen, err := regexp.Compile(*litmusOnly)
+	require.NoError(t, err)
 	ranktest.Everywhere(t, ranktest.Job{Ranks: 2, Mode: ranktest.Goroutines, Timeout: *litmusLimit}, func(r *ranktest.Rank) {
 		dev, err := device.Open(device.Options{Kind: r.Job.Device, LocalRank: r.Rank})
 		require.NoError(r, err)
 		r.Cleanup(func() { require.NoError(r, dev.Close()) })
 		module := loadLitmus(r, dev)
 		for _, p := range protocols {
-			if p.mappedOnly && r.Job.Paths != ranktest.Mapped {
+			if !chosen.MatchString(p.name) || p.mappedOnly && r.Job.Paths != ranktest.Mapped {
 				continue
 			}
 			kernel, err := module.Kernel(p.name)
