@@ -63,6 +63,7 @@ go_library(
         "multipeer/signal.cuh",
         "multipeer/status.cuh",
         "multipeer/window.cuh",
+        "multipeer/detail/await.cuh",
     ],
     importpath = "github.com/multipeer/multipeer/devicehandle/include",
     visibility = ["//visibility:public"],

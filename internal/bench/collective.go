@@ -105,7 +105,7 @@ func (s *session) collectiveRow(ctx context.Context, bytes int, least time.Durat
 func (s *session) addInKernel(ctx context.Context, row *Row) error {
 	r, bytes := s.runner, row.Bytes
 	most := min(kernels.CopyShape(s.t.Device().Info(), 1).Threads, maxStatefulThreads)
-	row.Threads = cmp.Or(s.Threads, min(most, threadsFor(bytes)))
+	row.Threads = cmp.Or(s.Threads, min(most, s.threadsFor(bytes)))
 	ns, err := s.measureRenewed(ctx, 0, func() error { return s.fillPieces(ctx, bytes) }, func(count int) (time.Duration, error) {
 		result, err := r.Run(ctx, kernels.AllReduce, kernels.Shape{Blocks: 1, Threads: row.Threads}, s.comm, r.Dst, r.Src, bytes, count)
 		return result.Elapsed, err

@@ -167,7 +167,7 @@ func (o Options) Configure(c *transport.Config, rank, ranks int) {
 		c.Peers = []int{ranks - 1}
 	}
 	c.Channels = cmp.Or(o.Blocks, wholeGPUBlocks)
-	c.Signals = c.Channels
+	c.Signals = 2 * c.Channels
 }
 
 func (o Options) sizes() (sizes []bytesize.Size) {

@@ -27,7 +27,7 @@ func (s *session) shape(bytes int) kernels.Shape {
 	if s.roundTrip() {
 		shape.Threads = min(shape.Threads, maxStatefulThreads)
 	}
-	shape.Threads = cmp.Or(s.Threads, min(shape.Threads, threadsFor(bytes)))
+	shape.Threads = cmp.Or(s.Threads, min(shape.Threads, s.threadsFor(bytes)))
 	if s.NoScratch || s.roundTrip() {
 		shape.Scratch = 0
 	}
@@ -36,7 +36,14 @@ func (s *session) shape(bytes int) kernels.Shape {
 }
 
 // threadsFor returns one for every 8 bytes, in warps. Threads with nothing to move only slow a block's barriers.
-func threadsFor(bytes int) int { return (bytes + 255) / 256 * 32 }
+// A put takes up to 32 bytes a thread in one round, which beyond four warps is the quicker way.
+func (s *session) threadsFor(bytes int) int {
+	each := func(n int) int { return (bytes + 32*n - 1) / (32 * n) * 32 }
+	if s.kernel == kernels.PingPongPutSignal {
+		return max(min(each(8), 128), each(32))
+	}
+	return each(8)
+}
 
 // agreeOnBlocks sets maxBlocks to a grid that both ranks can run. It is collective.
 func (s *session) agreeOnBlocks(ctx context.Context) error {

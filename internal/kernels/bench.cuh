@@ -1,5 +1,6 @@
 // The timed kernels. Block i moves its share of `bytes` from `src` to `dst` on channel i, `count`
-// times over. Two-sided kernels run on both ranks, and the lower rank sends first.
+// times over. Two-sided kernels run on both ranks, and the lower rank sends first. Block i meets
+// its twin by signal 2i, and plays with signal 2i + 1.
 #pragma once
 
 #include "result.cuh"
@@ -8,8 +9,8 @@ namespace multipeer::builtin {
 
 // Returns when the peer's block runs too, so that neither clock counts the other's launch.
 MULTIPEER_FN Status meet(const Block& block, const Peer& peer) {
-  const Status sent = peer.channel(block.id()).signal(block, Signal::add(block.id()));
-  return sent ? peer.consume(block, block.id()) : sent;
+  const Status sent = peer.channel(block.id()).signal(block, Signal::add(2 * block.id()));
+  return sent ? peer.consume(block, 2 * block.id()) : sent;
 }
 
 // A ping-pong starts after `quiet_ns` without traffic, in which proxies fall asleep.
@@ -84,14 +85,18 @@ MULTIPEER_BENCH_KERNEL(mp_pingpong_putsignal, 512) {
   const Peer peer = h.peer(rank);
   const Channel channel = peer.channel(block.id());
   const Range part = block.share(bytes);
-  const Signal signal = Signal::add(block.id());
-  if (!results[block.id()].ok(meet(block, peer))) return;
+  const uint32_t slot = 2 * block.id() + 1;
+  uint64_t taken = 0;  // the two ranks' counts are equal between launches
+  if (!results[block.id()].ok(peer.read(slot, taken)) || !results[block.id()].ok(meet(block, peer)))
+    return;
+  uint64_t hit = taken;
   rally(
       results[block.id()], h.rank() < rank, count, quiet_ns,
       [&] {
-        return channel.put_signal(block, dst, part.offset, src, part.offset, part.bytes, signal);
+        return channel.put_signal(block, dst, part.offset, src, part.offset, part.bytes,
+                                  Signal::set(slot, ++hit));
       },
-      [&] { return peer.consume(block, block.id()); });
+      [&] { return peer.wait(block, slot, Compare::ge, ++taken); });
 }
 
 // Gives the address at which a rank's part of a window is mapped here, or 0.

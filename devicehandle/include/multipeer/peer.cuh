@@ -141,9 +141,12 @@ class Peer {
   MULTIPEER_FN Status await(const Group& group, detail::Wait wait, uint32_t index,
                             const uint64_t* word, Compare compare, uint64_t value) const {
     const detail::Watch& watch = data_.watch;
-    return watch.settle(group, !group.is_leader() ||
-                                   (watch.healthy() &&
-                                    detail::await_word(watch, wait, index, word, compare, value)));
+    const bool rests = wait == detail::Wait::signal && data_.is_far();  // a flag is in a window
+    uint64_t seen;
+    const detail::Satisfies met{compare};
+    return watch.settle(group, !group.is_leader() || (watch.healthy() &&
+                                                      detail::await_word(watch, wait, index, word,
+                                                                         met, value, seen, rests)));
   }
 
   MULTIPEER_FN Status apply(const Window& window, size_t offset, detail::Atomic atomic,

@@ -40,6 +40,14 @@ MULTIPEER_FN bool satisfies(uint64_t signal, Compare compare, uint64_t value) {
   }
 }
 
+struct Satisfies {
+  Compare compare;
+
+  MULTIPEER_FN bool operator()(uint64_t signal, uint64_t value) const {
+    return satisfies(signal, compare, value);
+  }
+};
+
 MULTIPEER_FN Code check_signal(const Link& link, uint32_t slot) {
   if (link.status != Code::ok) return link.status;
   return slot < link.shape.signals ? Code::ok : Code::bad_signal;
@@ -87,22 +95,11 @@ MULTIPEER_FN Status raise(const Group& group, const Link& link, Signal signal) {
                                link.shape.signal(link.entry.outbox, signal.slot), signal));
 }
 
-MULTIPEER_FN bool await_word(const Watch& watch, Wait wait, uint32_t index, const uint64_t* word,
-                             Compare compare, uint64_t value) {
-  const auto poll = [=] { return load_acquire(word); };
-  const auto met = [=](uint64_t seen) { return satisfies(seen, compare, value); };
-  uint64_t seen;
-  for (Spin spin; !poll_briefly(seen, poll, met);) {
-    if (!spin.again(watch, {wait, index, value, seen})) return false;
-  }
-  return true;
-}
-
 MULTIPEER_FN bool consume_signal(const Link& link, uint32_t slot, uint64_t count) {
   uint64_t& consumed = in_global(link.shape.signal_state(link.entry.state, slot))->consumed;
   uint64_t seen;
   return await_counter(link.watch, Wait::signal, slot, link.shape.signal(link.entry.inbox, slot),
-                       consumed += count, seen);
+                       consumed += count, seen, link.is_far());
 }
 
 }  // namespace detail

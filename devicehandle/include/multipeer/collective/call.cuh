@@ -48,7 +48,7 @@ class Call {
   const Workspace& w;
   const int rank, size;
 
-  MULTIPEER_FN int domain() const { return w.seats()[rank].domain; }
+  MULTIPEER_FN int domain() const { return w.domain_of(rank); }
   MULTIPEER_FN uint32_t lane() const { return lane_; }
   MULTIPEER_FN uint32_t signature() const { return signature_; }
   MULTIPEER_FN uint64_t small_calls() const { return counters_.small_calls; }

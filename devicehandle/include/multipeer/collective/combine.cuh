@@ -38,7 +38,8 @@ MULTIPEER_FN void store_unit(char* p, Unit unit) {
 #if MULTIPEER_CUDA
   __builtin_assume(__isGlobal(p));
   if constexpr (sizeof(Unit) == 16) {
-    *reinterpret_cast<ulonglong2*>(p) = bit_cast<ulonglong2>(unit);
+    // Marked to leave the caches first, so that a large output does not push out all else.
+    __stcs(reinterpret_cast<ulonglong2*>(p), bit_cast<ulonglong2>(unit));
   } else {
     *reinterpret_cast<Unit*>(p) = unit;
   }

@@ -24,14 +24,14 @@ struct Slices {
 
 // The address of a place at the i-th member of this rank's domain.
 MULTIPEER_OUTLINE char* neighbour(const Workspace& w, int i, Place place, size_t bytes) {
-  return w.team.peer(w.member(w.seats()[w.team.rank()].domain, i))
+  return w.team.peer(w.member(w.domain_of(w.team.rank()), i))
       .pointer(place.window, place.offset, bytes);
 }
 
 // Copies to every member of the domain, reading once.
 template <class Group>
 MULTIPEER_OUTLINE bool spread(Call<Group> call, Place dst, Place src, size_t bytes) {
-  const int members = call.w.domain_size(call.domain()), mine = call.w.seats()[call.rank].index;
+  const int members = call.w.domain_size(call.domain()), mine = call.w.index_of(call.rank);
   const int others = members - (dst.here() == src.here());
   const auto index = [&](int i) { return (mine + 1 + i) % members; };
   if ((dst.offset | src.offset) % sizeof(Chunk) == 0 && bytes % sizeof(int32_t) == 0) {
@@ -48,7 +48,7 @@ MULTIPEER_OUTLINE bool spread(Call<Group> call, Place dst, Place src, size_t byt
 
 template <class Group>
 MULTIPEER_FN bool is_deputy(const Call<Group>& call, int member, int of) {
-  return call.w.deputy(call.w.seats()[member].domain, of) == member;
+  return call.w.deputy(call.w.domain_of(member), of) == member;
 }
 
 // Gives every member's slice to all, from `mine`, and ends the call.

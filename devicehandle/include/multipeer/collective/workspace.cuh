@@ -38,14 +38,20 @@ struct Workspace {
   }
   MULTIPEER_FN const int32_t* starts() const { return roster() + team.size(); }
 
-  MULTIPEER_FN int domain_size(int domain) const { return starts()[domain + 1] - starts()[domain]; }
+  // With one domain these read no table. A large call has pushed the tables out of the caches, and
+  // each look-up would wait for the one before.
+  MULTIPEER_FN int domain_of(int rank) const { return domains == 1 ? 0 : seats()[rank].domain; }
+  MULTIPEER_FN int index_of(int rank) const { return domains == 1 ? rank : seats()[rank].index; }
+  MULTIPEER_FN int domain_size(int domain) const {
+    return domains == 1 ? team.size() : starts()[domain + 1] - starts()[domain];
+  }
   MULTIPEER_FN int member(int domain, int index) const {
-    return roster()[starts()[domain] + index];
+    return domains == 1 ? index : roster()[starts()[domain] + index];
   }
 
   // Who acts for a rank in a domain: in its own, itself. Only deputies talk across domains.
   MULTIPEER_FN int deputy(int domain, int rank) const {
-    return member(domain, seats()[rank].index % domain_size(domain));
+    return member(domain, index_of(rank) % domain_size(domain));
   }
 };
 

@@ -27,7 +27,7 @@ MULTIPEER_FN bool await_arrival(const Link& link, uint32_t id) {
   uint32_t seen = load_acquire(flag);
   *epoch = last + 1;
   return reached(seen, last + 1) ||
-         await_counter(link.watch, Wait::barrier, id, flag, last + 1, seen);
+         await_counter(link.watch, Wait::barrier, id, flag, last + 1, seen, link.is_far());
 }
 
 // `link_to(i)` gives member i. Epochs are counted for each pair, so teams that overlap may use one
@@ -51,10 +51,11 @@ MULTIPEER_FN Status barrier(const Group& group, const Watch& watch, const Handle
   bool ok = true;
   if (static_cast<int32_t>(group.rank()) < h.size) fence();
   MULTIPEER_NO_UNROLL
-  for (int32_t i = group.rank(); ok && i < h.size; i += group.size()) ok = arrive(link_to(i), id);
+  for (int32_t i = group.rank(); ok && i < h.size; i += group.size())
+    ok = i == h.rank || arrive(link_to(i), id);
   MULTIPEER_NO_UNROLL
   for (int32_t i = group.rank(); ok && i < h.size; i += group.size())
-    ok = await_arrival(link_to(i), id);
+    ok = i == h.rank || await_arrival(link_to(i), id);
   return watch.settle(group, ok);
 }
 
@@ -73,7 +74,8 @@ MULTIPEER_FN Status barrier_in_one_round(const Group& group, Link link, const Ha
     fence();
     memcpy(&link.entry, halves, sizeof(halves));
     link.entry.queued = false;
-    ok = failed == 0 && arrive(link, id) && await_arrival(link, id);
+    const bool is_self = static_cast<int32_t>(group.rank()) == h.rank;
+    ok = failed == 0 && (is_self || (arrive(link, id) && await_arrival(link, id)));
   }
   return link.watch.settle(group, ok);
 }

@@ -27,17 +27,28 @@ struct Move {
   MULTIPEER_FN char* dst(int32_t peer) const { return way == kPut ? far_end(peer) : near_end(); }
 };
 
-// After a wait's acquire every load goes to L2. These two copies ask for the peer's address and the
+// After a wait's acquire every load goes to L2. These copies ask for the peer's address and the
 // failure word just behind the data, so that all make that trip together. They return whether the
 // rank is healthy, as far as this thread has seen.
 
-MULTIPEER_FN bool copy_word(Crew crew, const Watch& watch, const Move& m) {
-  const uint32_t at = 8 * crew.rank;
-  if (at >= static_cast<uint32_t>(m.bytes)) return true;
-  const uint64_t word = load_early(reinterpret_cast<const uint64_t*>(m.src(watch.peer) + at));
-  char* dst = m.dst(watch.peer);
+// For up to kDepth units a thread. It has no branch: a thread past the end loads the last unit.
+template <class Unit, uint32_t kDepth>
+MULTIPEER_FN bool copy_at_once(Crew crew, const Watch& watch, const Move& m) {
+  const uint32_t last = static_cast<uint32_t>(m.bytes) - sizeof(Unit);
+  const char* src = m.src(watch.peer);
+  uint32_t at[kDepth];
+  Unit held[kDepth];
+  MULTIPEER_UNROLL
+  for (uint32_t k = 0; k < kDepth; ++k) {
+    at[k] = (crew.rank + k * crew.size) * sizeof(Unit);
+    held[k] = load_early(reinterpret_cast<const Unit*>(src + least(at[k], last)));
+  }
+  char* dst = in_global(m.dst(watch.peer));
   const bool healthy = watch.healthy();
-  if (healthy) store(in_global(dst) + at, word);
+  MULTIPEER_UNROLL
+  for (uint32_t k = 0; k < kDepth; ++k) {
+    if (healthy & (at[k] <= last)) store(dst + at[k], held[k]);
+  }
   return healthy;
 }
 
@@ -82,7 +93,9 @@ MULTIPEER_FN bool move_mapped(const Group& group, const Lane& lane, const Move& 
   group.sync();
   bool healthy;
   if (MULTIPEER_LIKELY((grain % 8 == 0) & (m.bytes - 1 < 8 * group.size()))) {
-    healthy = copy_word(crew, lane.watch, m);
+    healthy = copy_at_once<uint64_t, 1>(crew, lane.watch, m);
+  } else if (MULTIPEER_LIKELY((grain % 16 == 0) & (m.bytes - 1 < 32 * group.size()))) {
+    healthy = copy_at_once<Vector, 2>(crew, lane.watch, m);
   } else if ((grain % 16 == 0) & (m.bytes - 1 < most)) {
     healthy = copy_aligned(crew, lane.watch, m);
   } else {

@@ -1,6 +1,7 @@
 // What the protocols need to know of a peer, and of one channel to it.
 #pragma once
 
+#include <multipeer/detail/await.cuh>
 #include <multipeer/detail/wire.cuh>
 
 namespace multipeer::detail {
@@ -11,6 +12,9 @@ struct Link {
   Shape shape;
   PeerEntry entry;
   const PeerEntry* atomic_peers = nullptr;
+
+  // Whether the inbox is in host memory.
+  MULTIPEER_FN bool is_far() const { return entry.queued & (entry.type == Type::tcp); }
 
   // For a queued peer.
   MULTIPEER_FN Wire wire(uint32_t channel = 0) const {

@@ -154,10 +154,13 @@ class PacketReader : public Packets {
     const Vector* from = &lane_.here()->lines[slot(line)];
     const uint32_t want = tag(line);
     Vector got;
-    const bool came = poll_briefly(
-        got, [=] { return load_halves(from); }, [=](Vector v) { return tag_of(v.high) == want; });
+    bool due;
+    do {
+      got = load_halves(from);
+      due = time_to_look();  // while the load is in flight
+    } while (tag_of(got.high) != want && !due);
     data = data_of(got);
-    return came & (tag_of(got.low) == want);
+    return (tag_of(got.high) == want) & (tag_of(got.low) == want);
   }
 
   MULTIPEER_FN bool read(uint32_t line, uint64_t& data) const {

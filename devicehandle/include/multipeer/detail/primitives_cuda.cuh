@@ -227,6 +227,9 @@ MULTIPEER_FN bool time_to_look() {
 // Lets other threads run after a failed poll, where they need that.
 MULTIPEER_FN void pause(uint32_t /*polls*/) {}
 
+// Sleeps for well under the microsecond in which it is time to look.
+MULTIPEER_FN void doze() { asm volatile("nanosleep.u32 200;"); }
+
 // ---- The bulk copy engine. One thread drives it; sizes and addresses are multiples of 16.
 
 #if __CUDA_ARCH__ >= 900

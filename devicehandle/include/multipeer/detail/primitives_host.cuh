@@ -142,6 +142,7 @@ inline uint64_t now_ns() { return host::now_ns(); }
 
 inline bool time_to_look() { return true; }
 inline void pause(uint32_t polls) { host::yield(polls); }
+inline void doze() {}
 
 // The CPU stands in for the bulk copy engine, so that its pipeline runs on every machine.
 #define MULTIPEER_BULK_COPY 1

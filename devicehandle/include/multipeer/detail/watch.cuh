@@ -105,44 +105,4 @@ class Spin {
   uint64_t since_ = 0;
 };
 
-// The start of a wait, as tight as a loop can be: the clock is read while the poll is in flight.
-// Returns whether `met(seen)`. If not, the caller goes on with a Spin.
-template <class T, class Poll, class Met>
-MULTIPEER_FN bool poll_briefly(T& seen, const Poll& poll, const Met& met) {
-  bool due;
-  do {
-    seen = poll();
-    due = time_to_look();
-  } while (!met(seen) && !due);
-  return met(seen);
-}
-
-template <class T>
-struct Seen {
-  T value;
-  bool ok;
-};
-
-template <class T>
-MULTIPEER_COLD Seen<T> await_counter_slowly(Watch watch, Awaited what, const T* counter) {
-  for (Spin spin; spin.again(watch, what);) {
-    const T seen = load_acquire(counter);
-    if (reached(seen, static_cast<T>(what.want))) return {seen, true};
-    what.seen = seen;
-  }
-  return {static_cast<T>(what.seen), false};
-}
-
-// Waits, with acquire order, until a wrapping counter reaches `want`. Leaves its value in `seen`.
-template <class T>
-MULTIPEER_FN bool await_counter(const Watch& watch, Wait wait, uint32_t index, const T* counter,
-                                T want, T& seen) {
-  const auto poll = [=] { return load_acquire(counter); };
-  if (MULTIPEER_LIKELY(poll_briefly(seen, poll, [=](T x) { return reached(x, want); })))
-    return true;
-  const Seen<T> last = await_counter_slowly(watch, {wait, index, want, seen}, counter);
-  seen = last.value;
-  return last.ok;
-}
-
 }  // namespace multipeer::detail

@@ -1,0 +1,68 @@
+// One thread's wait for a word that a peer writes.
+#pragma once
+
+#include <multipeer/detail/watch.cuh>
+
+namespace multipeer::detail {
+
+template <class T>
+struct Seen {
+  T value;
+  uint32_t ok;  // a bool would cost the callers' hot paths its conversions
+};
+
+// Polls of one line of host memory take turns, and hold up the proxy's copies. So a wait that has
+// outlasted a few round trips rests between its polls, though never past the time to look.
+MULTIPEER_FN void rest(uint64_t since_ns) {
+  constexpr uint64_t kEagerNs = 50'000, kLongestNs = 32'000;
+  const uint64_t now = now_ns(), from = since_ns + kEagerNs;
+  if (now <= from) return;
+  const uint64_t until = now + least((now - from) / 4, kLongestNs);
+  while (!time_to_look() && now_ns() < until) doze();
+}
+
+template <class T, class Met>
+MULTIPEER_COLD Seen<T> await_slowly(Watch watch, Awaited what, const T* word, Met met, bool rests) {
+  const uint64_t since_ns = now_ns();
+  for (Spin spin;;) {
+    const T seen = load_acquire(word);
+    if (met(seen, static_cast<T>(what.want))) return {seen, true};
+    if (rests) rest(since_ns);
+    what.seen = seen;
+    if (!spin.again(watch, what)) return {seen, false};
+  }
+}
+
+// Waits, with acquire order, until `met(word, want)`. Leaves the word's value in `seen`. It `rests`
+// if other groups may poll the same line of host memory.
+//
+// It starts as tight as a loop can be. Nothing after an acquire overlaps with it, so the clock is
+// read first.
+template <class T, class Met>
+MULTIPEER_FN bool await_word(const Watch& watch, Wait wait, uint32_t index, const T* word, Met met,
+                             T want, T& seen, bool rests) {
+  for (bool due = rests; !due;) {
+    due = time_to_look();
+    seen = load_acquire(word);
+    if (MULTIPEER_LIKELY(met(seen, want))) return true;
+  }
+  const Seen<T> last = await_slowly(watch, {wait, index, want, 0}, word, met, rests);
+  seen = last.value;
+  return last.ok;
+}
+
+struct Reaches {
+  template <class T>
+  MULTIPEER_FN bool operator()(T counter, T mark) const {
+    return reached(counter, mark);
+  }
+};
+
+// The same, until a wrapping counter reaches `want`.
+template <class T>
+MULTIPEER_FN bool await_counter(const Watch& watch, Wait wait, uint32_t index, const T* counter,
+                                T want, T& seen, bool rests = false) {
+  return await_word(watch, wait, index, counter, Reaches{}, want, seen, rests);
+}
+
+}  // namespace multipeer::detail
