@@ -19,6 +19,7 @@ import (
 const (
 	importCall               = "cuMemImportFromShareableHandle"
 	invalidValue cuda.Result = 1 //nolint:errname // an order to the stub, which nothing is compared with
+	outOfMemory  cuda.Result = 2 //nolint:errname // the same
 )
 
 // requireSharing checks that all mapped peers use one way.

@@ -102,7 +102,6 @@ func TestHeapGrowsInStepsAndGivesLargeSegmentsBack(t *testing.T) {
 }
 
 func TestHeapMakesDoWhenOneRankIsShortOfMemory(t *testing.T) {
-	const outOfMemory = 2
 	c := newCluster(t, stub.HGX(1)).fill(2, 0)
 	c.run(func(r *ranktest.Rank) {
 		tr, victim := r.Transport(), c.ranks[1]

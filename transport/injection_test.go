@@ -106,3 +106,41 @@ func failEachCall(r *ranktest.Rank, own, victim *stub.Process) {
 	require.Less(r, failures, cases, "some failures have a way round")
 	r.Logf("%d cases, of which %d failed the job", cases, failures)
 }
+
+// EnableCalls loads a module, which is too slow to repeat in every life above.
+func TestEachDriverCallOfEnableCallsFailsInTurn(t *testing.T) {
+	c := newCluster(t, stub.HGX(1)).fill(2, 0)
+	c.run(func(r *ranktest.Rank) {
+		own, victim := c.ranks[r.Rank].Process, c.ranks[1].Process
+		before := own.Live()
+		// enable returns the victim's driver calls. With nth above 0, that call of that name fails.
+		enable := func(call string, nth int) (calls []string, err error) {
+			tr := r.Transport()
+			if own == victim && nth > 0 {
+				victim.Heal()
+				victim.Fail(call, nth, outOfMemory) // invalidValue is how the driver ends a list of parameters
+			}
+			opening := len(victim.Calls())
+			r.Barrier()
+			err = tr.EnableCalls(r.Ctx)
+			calls = victim.Calls()[opening:]
+			require.NoError(r, tr.EnableCalls(r.Ctx), "a second try after %s #%d", call, nth)
+			r.Barrier()
+			require.NoError(r, tr.Close())
+			require.Equal(r, before, own.Live(), "%s #%d", call, nth)
+			return calls, err
+		}
+		calls, err := enable("", 0)
+		require.NoError(r, err)
+		require.Contains(r, calls, "cuModuleLoadDataEx")
+
+		nth := map[string]int{}
+		for _, call := range calls {
+			if nth[call]++; !strings.HasPrefix(call, "cuCtx") {
+				_, err := enable(call, nth[call])
+				require.Regexp(r, "(?s)(^|: )rank 1.*"+call, err, "%s #%d", call, nth[call])
+			}
+		}
+
+	})
+}
