@@ -163,6 +163,10 @@ func (l *link) dial() {
 				err = errors.New("the peer's own call never came")
 			}
 		}
+		if plane := l.network.job.Plane; err != nil && plane != nil && plane.HasLeft(ctx, l.peer) {
+			l.network.proxy.do(l.caller.forgo)
+			return
+		}
 		if err != nil {
 			err = fmt.Errorf("cannot connect: %w; unless the peer has ended, check the firewall and MULTIPEER_SOCKET_IFNAME", err)
 		}

@@ -56,6 +56,13 @@ func (s *session) open(sockets flow.Sockets, err error) {
 	}
 }
 
+// forgo ends a session whose peer left before it was called, as that peer's bye would have.
+func (s *session) forgo() {
+	if s.conn == nil {
+		s.end()
+	}
+}
+
 // serve makes one pass over the session, and reports whether anything moved.
 func (s *session) serve() bool {
 	switch {

@@ -185,6 +185,23 @@ func TestWhatAClosedRankSentStillArrives(t *testing.T) {
 	})
 }
 
+func TestFirstContactWithARankThatHasClosedIsNoFault(t *testing.T) {
+	job := apart(2, func(_ int, c *transport.Config) { c.Topology.Networks = []topology.Transport{topology.TCP} })
+	ranktest.Everywhere(t, job, func(r *ranktest.Rank) {
+		tr := r.Transport()
+		require.NoError(r, tr.EnableCalls(r.Ctx))
+		if r.Rank == 0 {
+			require.NoError(r, tr.Close())
+			r.Barrier()
+			return
+		}
+		require.Regexp(r, "^rank 0.*left", tr.Barrier(r.Ctx))
+		r.Barrier()
+		require.NoError(r, tr.World().Do(r.Ctx, transport.Signal{Peer: 0, Value: 1}, transport.Flush{}))
+		require.NoError(r, tr.Err())
+	})
+}
+
 func TestCloseDeliversPutsThatWereNotFlushed(t *testing.T) {
 	ranktest.Everywhere(t, apart(2, nil), func(r *ranktest.Rank) {
 		tr := r.Transport()

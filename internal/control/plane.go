@@ -127,13 +127,18 @@ func (p *Plane) Departure() error { return p.mesh.Departure() }
 // Verdict listens briefly for a verdict, makes sure that no rank is frozen, and returns the verdict or nil.
 // A rank whose link has failed calls it before it blames anyone: the news of a death takes a longer way.
 func (p *Plane) Verdict(ctx context.Context) error {
+	p.listen(ctx)
+	p.mesh.RollCall()
+	return p.Err()
+}
+
+// listen gives a verdict that is on its way the time to arrive.
+func (p *Plane) listen(ctx context.Context) {
 	select {
 	case <-p.Done():
 	case <-ctx.Done():
 	case <-time.After(verdictPatience):
 	}
-	p.mesh.RollCall()
-	return p.Err()
 }
 
 // Farewell reports whether all ranks have come to call it. It gives up, with no verdict, when patience

@@ -68,6 +68,13 @@ func (p *Plane) visitAwaited(suspects map[int]suspect) map[int]suspect {
 	return remaining
 }
 
+// HasLeft reports whether a peer that cannot be reached has closed in good order. Only the first departure
+// is made known, so it takes a closed door for one while there is no verdict: a death would bring that.
+func (p *Plane) HasLeft(ctx context.Context, peer int) bool {
+	p.listen(ctx)
+	return p.Err() == nil && p.Departure() != nil && isGone(p.ask(ctx, peer, topicAccount, nil))
+}
+
 // checkOn returns nil if a peer answers, and adopts its verdict if it has one.
 func (p *Plane) checkOn(peer int) error {
 	ctx, cancel := context.WithTimeout(p.life, p.timeout/2)
