@@ -156,7 +156,7 @@ func (o Options) validateLaunch(b benchmark) error {
 	return nil
 }
 
-// Configure gives a rank's transport the channel and the signal that each block needs. With so many
+// Configure gives a rank's transport the channel and the two signals that each block needs. With so many
 // channels a peer takes much memory, so of the network pairs it connects only the one that is timed.
 func (o Options) Configure(c *transport.Config, rank, ranks int) {
 	if b, _ := o.benchmark(); !b.copies() {

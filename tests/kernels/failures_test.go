@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -77,6 +78,21 @@ func TestAnAbortEndsEveryWait(t *testing.T) {
 				meet()
 				g.run("nothing_published", seed, 0)
 			}
+			meet()
+		})
+	}
+}
+
+func TestAnAbortEndsARunOfShortWaits(t *testing.T) {
+	for seed := range 3 {
+		pair(t, fmt.Sprint(seed), func(g *rig, meet func()) {
+			require.NoError(g, g.start(g.stream, "be_aborted_in_a_rally", seed, 0))
+			meet()
+			if g.Rank.Rank == 1 {
+				time.Sleep(50 * time.Millisecond) // for the rally to begin
+				g.t.Abort(errors.New("gave up"))
+			}
+			g.finish("be_aborted_in_a_rally", 1)
 			meet()
 		})
 	}

@@ -118,6 +118,26 @@ SCENARIO(be_aborted) {
   try_to_publish(t, mp::Code::aborted);
 }
 
+// Two ranks answer each other at once, in the way that the seed picks, so that no wait is long.
+SCENARIO(be_aborted_in_a_rally) {
+  constexpr mp::uint64_t kPatience = 10'000'000'000;
+  const mp::Peer peer = t.h.peer(t.next());
+  const mp::Channel channel = peer.channel(t.g.id());
+  const mp::uint64_t start = mp::now_ns();
+  mp::Status status;
+  for (unsigned turn = t.h.rank(); status && t.g.all(mp::now_ns() - start < kPatience); ++turn) {
+    if (t.a.seed % 3 == 0) {
+      status = t.h.barrier(t.g, t.g.id());
+    } else if (t.a.seed % 3 == 1) {
+      status =
+          turn % 2 ? peer.consume(t.g, t.g.id()) : channel.signal(t.g, mp::Signal::add(t.g.id()));
+    } else {
+      status = turn % 2 ? channel.recv(t.g, t.in(), 8) : channel.send(t.g, t.out(), 8);
+    }
+  }
+  GIVES(status, aborted);
+}
+
 // For rank 1, afterwards: nothing came of those tries. It looks behind the API, which may by now
 // report the job's failure.
 SCENARIO(nothing_published) {

@@ -24,13 +24,15 @@ MULTIPEER_FN void rest(uint64_t since_ns) {
 template <class T, class Met>
 MULTIPEER_COLD Seen<T> await_slowly(Watch watch, Awaited what, const T* word, Met met, bool rests) {
   const uint64_t since_ns = now_ns();
-  for (Spin spin;;) {
+  Spin spin;
+  // The time to look may be over by now, and a run of short waits must not miss an abort.
+  for (bool alive = rests || spin.look(watch, what); alive; alive = spin.again(watch, what)) {
     const T seen = load_acquire(word);
     if (met(seen, static_cast<T>(what.want))) return {seen, true};
-    if (rests) rest(since_ns);
     what.seen = seen;
-    if (!spin.again(watch, what)) return {seen, false};
+    if (rests) rest(since_ns);
   }
+  return {static_cast<T>(what.seen), false};
 }
 
 // Waits, with acquire order, until `met(word, want)`. Leaves the word's value in `seen`. It `rests`
@@ -46,7 +48,7 @@ MULTIPEER_FN bool await_word(const Watch& watch, Wait wait, uint32_t index, cons
     seen = load_acquire(word);
     if (MULTIPEER_LIKELY(met(seen, want))) return true;
   }
-  const Seen<T> last = await_slowly(watch, {wait, index, want, 0}, word, met, rests);
+  const Seen<T> last = await_slowly(watch, {wait, index, want, rests ? 0 : seen}, word, met, rests);
   seen = last.value;
   return last.ok;
 }

@@ -86,7 +86,11 @@ class Spin {
  public:
   MULTIPEER_FN bool again(const Watch& watch, Awaited what) {
     pause(polls_++);
-    if (!time_to_look()) return true;
+    return !time_to_look() || look(watch, what);
+  }
+
+  // For a caller that has itself found it time to look.
+  MULTIPEER_FN bool look(const Watch& watch, Awaited what) {
     if (load_relaxed(&watch.rank->failed) != 0) return false;
     uint64_t now = now_ns();
     if (since_ == 0) since_ = now;
