@@ -50,7 +50,6 @@ go_library(
         "//bootstrap",
         "//collective",
         "//device",
-        "//internal/control",
         "//internal/mesh",
         "//internal/ncclnet",
         "//topology",

@@ -12,7 +12,6 @@ import (
 
 	"github.com/multipeer/multipeer/bootstrap"
 	"github.com/multipeer/multipeer/device"
-	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/transport"
 )
 
@@ -47,7 +46,7 @@ func guard(body func() error) C.mp_result {
 		return C.MP_OK
 	}
 	rank := -1
-	if fault, ok := errors.AsType[*control.Fault](err); ok {
+	if fault, ok := errors.AsType[*transport.Fault](err); ok {
 		rank = fault.Rank
 	}
 	C.bridge_set_error(C.CString(err.Error()), C.int(rank))
@@ -109,13 +108,14 @@ var results = []struct {
 	{bootstrap.ErrNoLauncher, C.MP_NO_LAUNCHER},
 	{transport.ErrNotExchanged, C.MP_NOT_EXCHANGED},
 	{device.ErrNotResident, C.MP_NOT_RESIDENT},
+	{device.ErrBadArgument, C.MP_BAD_ARGUMENT},
 }
 
 func resultOf(err error) C.mp_result {
 	if coded, ok := errors.AsType[codedError](err); ok {
 		return coded.result
 	}
-	if _, ok := errors.AsType[*control.Fault](err); ok {
+	if _, ok := errors.AsType[*transport.Fault](err); ok {
 		return C.MP_FAULT
 	}
 	for _, known := range results {

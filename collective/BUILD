@@ -46,6 +46,7 @@ go_library(
         "//device",
         "//devicehandle",
         "//devicehandle/include",
+        "//internal/badarg",
         "//internal/layout",
         "//internal/prebuilt",
         "//transport",

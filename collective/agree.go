@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/transport"
 )
 
@@ -59,15 +60,24 @@ func agreedLanes(team *transport.Team, offers []offer) (int, error) {
 		rank := team.ToWorld(member)
 		switch theirs := offers[rank]; {
 		case theirs.Team != mine.Team:
-			return 0, fmt.Errorf("its team has rank %d, which gave another team; all members must give the same", rank)
+			return 0, badarg.Errorf("its team has rank %d, which gave another team; all members must give the same", rank)
 		case theirs.Blocks != mine.Blocks:
-			return 0, fmt.Errorf("its Options.Blocks is %d and rank %d's is %d; all members must give the same", mine.Blocks, rank, theirs.Blocks)
+			return 0, badarg.Errorf("its Options.Blocks is %d and rank %d's is %d; all members must give the same", mine.Blocks, rank, theirs.Blocks)
 		default:
 			lanes = min(lanes, theirs.Lanes)
 		}
 	}
 	return lanes, nil
 }
+
+// A gatherError reads the same on all ranks, and wraps this rank's own failure if it has one.
+type gatherError struct {
+	text string
+	own  error
+}
+
+func (e *gatherError) Error() string { return e.text }
+func (e *gatherError) Unwrap() error { return e.own }
 
 // gather returns the value of every rank of the job, or on all ranks the first rank's failure.
 func gather[T any](ctx context.Context, t *transport.MultiPeerTransport, mine T, failure error) ([]T, error) {
@@ -93,10 +103,8 @@ func gather[T any](ctx context.Context, t *transport.MultiPeerTransport, mine T,
 		switch err := json.Unmarshal(gathered[rank], &in); {
 		case err != nil || in.Value == nil:
 			return nil, fmt.Errorf("rank %d is making another call; every rank of the job must call collective.New", rank)
-		case in.Failure != "" && rank == t.Rank():
-			return nil, fmt.Errorf("rank %d: %w", rank, failure)
 		case in.Failure != "":
-			return nil, fmt.Errorf("rank %d: %s", rank, in.Failure)
+			return nil, &gatherError{text: fmt.Sprintf("rank %d: %s", rank, in.Failure), own: failure}
 		}
 		all[rank] = *in.Value
 	}

@@ -3,6 +3,8 @@
 //
 // A [Communicator] queues them on a stream, where a graph can capture them. It is also an argument for
 // kernels of one's own, which call the same collectives through <multipeer/collective.cuh>.
+//
+// A refused argument or option matches [device.ErrBadArgument].
 package collective
 
 import (
@@ -13,6 +15,7 @@ import (
 	"sync/atomic"
 
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/transport"
 )
@@ -45,7 +48,7 @@ type Communicator struct {
 // that has none gives the team of itself alone, from [transport.Team.Subset].
 func New(ctx context.Context, team *transport.Team, o Options) (*Communicator, error) {
 	if team == nil {
-		return nil, errors.New("a communicator needs a team; a rank that is in none must give the team of itself alone")
+		return nil, badarg.Errorf("a communicator needs a team; a rank that is in none must give the team of itself alone")
 	}
 	c := &Communicator{team: team}
 	if err := c.open(ctx, o); err != nil {
@@ -84,7 +87,7 @@ func (c *Communicator) open(ctx context.Context, o Options) error {
 func (c *Communicator) prepare(ctx context.Context, o Options) (mine offer, err error) {
 	t := c.team.Transport()
 	if o.Blocks < 0 || o.Blocks > maxBlocks {
-		return mine, fmt.Errorf("Options.Blocks is %d; use 1 to %d, or 0 for the default", o.Blocks, maxBlocks)
+		return mine, badarg.Errorf("Options.Blocks is %d; use 1 to %d, or 0 for the default", o.Blocks, maxBlocks)
 	}
 	if _, err := c.team.DeviceHandle(); err != nil {
 		return mine, err

@@ -10,6 +10,7 @@ import (
 
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/devicehandle"
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/internal/prebuilt"
 	"github.com/multipeer/multipeer/transport"
@@ -82,7 +83,7 @@ var expertKernels = [...]string{countChoices: "count", route: "route", dispatch:
 // rank is an error on all. The members of a team must give the same options.
 func NewExperts(ctx context.Context, c *Communicator, o ExpertOptions) (*Experts, error) {
 	if c == nil {
-		return nil, errors.New("NewExperts needs a communicator")
+		return nil, badarg.Errorf("NewExperts needs a communicator")
 	}
 	e := &Experts{comm: c}
 	if err := e.open(ctx, o); err != nil {
@@ -103,7 +104,7 @@ func (e *Experts) open(ctx context.Context, o ExpertOptions) (err error) {
 	}
 	for member := range team.Size() {
 		if rank := team.ToWorld(member); options[rank] != e.options {
-			err = fmt.Errorf("its options are %+v and rank %d's are %+v; all members must give the same", e.options, rank, options[rank])
+			err = badarg.Errorf("its options are %+v and rank %d's are %+v; all members must give the same", e.options, rank, options[rank])
 		}
 	}
 	parts := e.options.lay(team.Size(), e.networked())
@@ -168,11 +169,11 @@ func (e *Experts) Dispatch(s *device.Stream, tokens Place, count int, ids, weigh
 	switch {
 	case err != nil:
 	case count > e.options.Tokens:
-		err = fmt.Errorf("there are %d tokens, and ExpertOptions.Tokens is %d", count, e.options.Tokens)
+		err = badarg.Errorf("there are %d tokens, and ExpertOptions.Tokens is %d", count, e.options.Tokens)
 	case tokens.Offset%octetBytes != 0:
-		err = fmt.Errorf("the input's offset, %d, must be a multiple of %d", tokens.Offset, octetBytes)
+		err = badarg.Errorf("the input's offset, %d, must be a multiple of %d", tokens.Offset, octetBytes)
 	case count > 0 && (ids == 0 || weights == 0 || ids%8 != 0 || weights%4 != 0):
-		err = errors.New("ids and weights must be set, and aligned")
+		err = badarg.Errorf("ids and weights must be set, and aligned")
 	default:
 		b := batch{Window: tokens.Window.Handle(), Offset: tokens.Offset, IDs: ids, Weights: weights, Tokens: count}
 		if err = e.launch(s, countChoices, b); err == nil {
@@ -188,7 +189,7 @@ func (e *Experts) Dispatch(s *device.Stream, tokens Place, count int, ids, weigh
 func (e *Experts) Combine(s *device.Stream, dst device.Ptr) (err error) {
 	switch {
 	case dst == 0 || dst%octetBytes != 0:
-		err = fmt.Errorf("the output's address, %v, must be set, and a multiple of %d", dst, octetBytes)
+		err = badarg.Errorf("the output's address, %v, must be set, and a multiple of %d", dst, octetBytes)
 	case e.networked():
 		err = e.launch(s, giveBack)
 	}

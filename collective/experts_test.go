@@ -298,6 +298,9 @@ func TestBadExpertArgumentsAreNamed(t *testing.T) {
 			}
 			_, err := collective.NewExperts(r.Ctx, g.comm, o)
 			require.ErrorContains(r, err, test.want)
+			if r.Rank == 1 {
+				require.ErrorIs(r, err, device.ErrBadArgument)
+			}
 		}
 		start := collective.Place{Window: g.tokens.Window}
 		require.ErrorContains(r, g.experts.Dispatch(g.stream, start, 5, g.ids, g.weights), "ExpertOptions.Tokens is 4")

@@ -1,15 +1,13 @@
 package collective
 
 import (
-	"errors"
-	"fmt"
-
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/devicehandle"
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/transport"
 )
 
-var errOverlap = errors.New("input and output overlap, other than as the call allows in place")
+var errOverlap = badarg.Errorf("input and output overlap, other than as the call allows in place")
 
 // A Place is where a buffer starts in every member's part of a window. Any offset works, and multiples
 // of 16 are fastest.
@@ -30,13 +28,13 @@ type buffer struct {
 func (b buffer) check(role string, count, size int) error {
 	switch {
 	case b.Window == nil:
-		return fmt.Errorf("the %s has no window", role)
+		return badarg.Errorf("the %s has no window", role)
 	case b.Window.Handle() == devicehandle.Window{}:
-		return fmt.Errorf("the %s's window has been freed", role)
+		return badarg.Errorf("the %s's window has been freed", role)
 	case b.Offset < 0 || b.Offset > b.Window.Size():
-		return fmt.Errorf("the %s's offset, %d, lies outside a window of %d bytes", role, b.Offset, b.Window.Size())
+		return badarg.Errorf("the %s's offset, %d, lies outside a window of %d bytes", role, b.Offset, b.Window.Size())
 	case count < 0 || count > (b.Window.Size()-b.Offset)/size/b.pieces:
-		return fmt.Errorf("the %s, %d x %d elements of %d bytes at offset %d, does not fit a window of %d bytes",
+		return badarg.Errorf("the %s, %d x %d elements of %d bytes at offset %d, does not fit a window of %d bytes",
 			role, b.pieces, count, size, b.Offset, b.Window.Size())
 	}
 	return nil

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/badarg"
 )
 
 // Barrier queues a barrier. The work that each member queued before it on its stream, puts included, is
@@ -20,7 +21,7 @@ func (c *Communicator) Barrier(s *device.Stream) error {
 // Broadcast queues a copy of the root's src to every member's dst. In place, dst is src.
 func (c *Communicator) Broadcast(s *device.Stream, dst, src Place, bytes, root int) error {
 	if root < 0 || root >= c.team.Size() {
-		return c.explain("broadcast", fmt.Errorf("the root is %d, and the team has ranks 0 to %d", root, c.team.Size()-1))
+		return c.explain("broadcast", badarg.Errorf("the root is %d, and the team has ranks 0 to %d", root, c.team.Size()-1))
 	}
 	return c.explain("broadcast", c.queue(s, c.kernels.move, task{Call: broadcast, Root: root}, one(dst), one(src), bytes, 1))
 }
@@ -97,11 +98,11 @@ func (c *Communicator) allToAllV(s *device.Stream, dst, src Place, counts Counts
 func (n *Counts) check(members int) error {
 	switch {
 	case n.Send == 0 || n.Received == 0 || (n.Send|n.Received)%8 != 0 || n.Status%4 != 0:
-		return errors.New("Counts.Send and Counts.Received must be set, and all its addresses aligned")
+		return badarg.Errorf("Counts.Send and Counts.Received must be set, and all its addresses aligned")
 	case n.Send < n.Received.Add(8*members) && n.Received < n.Send.Add(8*members):
-		return errors.New("Counts.Send and Counts.Received overlap")
+		return badarg.Errorf("Counts.Send and Counts.Received overlap")
 	case n.ElementBytes < 1:
-		return fmt.Errorf("Counts.ElementBytes is %d; it must be at least 1", n.ElementBytes)
+		return badarg.Errorf("Counts.ElementBytes is %d; it must be at least 1", n.ElementBytes)
 	}
 	return nil
 }
@@ -117,9 +118,9 @@ func (t task) between(dst, src Place) task {
 func (c *Communicator) reduce(s *device.Stream, work task, dst, src buffer, count int, t Type) error {
 	switch size := t.Size(); {
 	case size == 0 || work.Op > Max:
-		return fmt.Errorf("there is no %v of %v", work.Op, t)
+		return badarg.Errorf("there is no %v of %v", work.Op, t)
 	case dst.Offset%size != 0 || src.Offset%size != 0:
-		return fmt.Errorf("the offsets, %d and %d, must be multiples of %d for %v", dst.Offset, src.Offset, size, t)
+		return badarg.Errorf("the offsets, %d and %d, must be multiples of %d for %v", dst.Offset, src.Offset, size, t)
 	default:
 		return c.queue(s, c.kernels.reduce[t], work, dst, src, count, size)
 	}
@@ -146,7 +147,7 @@ func (c *Communicator) launch(s *device.Stream, k *device.Kernel, blocks int, ar
 		return err
 	}
 	if s == nil {
-		return errors.New("the stream is nil")
+		return badarg.Errorf("the stream is nil")
 	}
 	return s.Launch(k, blocks, c.kernels.threads, append([]any{c}, args...)...)
 }

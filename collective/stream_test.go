@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/devicehandle"
 	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/internal/ranktest"
@@ -172,6 +173,7 @@ func TestBadArgumentsAreRefused(t *testing.T) {
 			{g.AllReduce(s, at(0), at(0), 1, Int64, Max+1), "there is no Op(3) of i64"},
 		} {
 			require.ErrorContains(r, c.err, c.want, i)
+			require.ErrorIs(r, c.err, device.ErrBadArgument, i)
 		}
 		g.try(trial{call: allToAll, bytes: 256, dst: 512}) // end to end is no overlap
 	})

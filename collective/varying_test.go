@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/devicehandle"
 	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/internal/ranktest"
@@ -123,7 +124,9 @@ func TestBadCountsAreRefused(t *testing.T) {
 		} {
 			counts := g.counts(outputRoom)
 			spoil(&counts)
-			require.ErrorContains(r, g.AllToAllV(g.stream, g.at(outputAt), g.at(inputAt), counts), want)
+			err := g.AllToAllV(g.stream, g.at(outputAt), g.at(inputAt), counts)
+			require.ErrorContains(r, err, want)
+			require.ErrorIs(r, err, device.ErrBadArgument)
 		}
 		require.ErrorIs(r, g.AllToAllV(g.stream, g.at(outputAt), g.at(outputAt+elementBytes-1), g.counts(1)), errOverlap)
 	})

@@ -16,6 +16,7 @@ go_library(
     visibility = ["//visibility:public"],
     deps = [
         "//devicehandle/include",
+        "//internal/badarg",
         "//internal/cudadev",
         "//internal/driver",
         "//internal/env",

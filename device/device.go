@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/cudadev"
 	"github.com/multipeer/multipeer/internal/driver"
 	"github.com/multipeer/multipeer/internal/env"
@@ -21,6 +22,9 @@ import (
 var (
 	// ErrNotSupported matches an error that names a missing driver, tool or capability.
 	ErrNotSupported = driver.ErrNotSupported
+	// ErrBadArgument matches the error for an argument or setting that was refused, here and in packages
+	// transport and collective. The call has done nothing.
+	ErrBadArgument = badarg.Err
 	// ErrClosed matches the error for an object that was closed or freed.
 	ErrClosed = errors.New("closed")
 	// ErrNotResident matches the error for a grid whose blocks cannot all run at once.
@@ -84,16 +88,20 @@ type Device struct {
 func Open(o Options) (*Device, error) {
 	kind, err := o.kind()
 	if err != nil {
-		return nil, err
+		return nil, badarg.Mark(err)
 	}
 	if o.LocalRank < 0 {
-		return nil, fmt.Errorf("local rank %d is negative", o.LocalRank)
+		return nil, badarg.Errorf("local rank %d is negative", o.LocalRank)
 	}
 	var noGPU error
 	if kind != Host {
 		lib, err := cudadev.System()
 		if err == nil {
-			return wrap(lib.Open(o.GPU, o.LocalRank))
+			gpu, err := lib.Open(o.GPU, o.LocalRank)
+			if o.GPU != "" {
+				err = badarg.UnlessFailure(err)
+			}
+			return wrap(gpu, err)
 		}
 		if kind == CUDA || o.GPU != "" || !errors.Is(err, ErrNotSupported) {
 			return nil, err

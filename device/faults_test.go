@@ -63,6 +63,7 @@ func TestEveryDriverFailureIsReported(t *testing.T) {
 		if err != nil || !slices.Contains(optional, failed[0]) {
 			require.ErrorIs(t, err, cuda.ErrOutOfMemory, "call %d, %s", nth, failed[0])
 			require.ErrorContains(t, err, failed[0]+": out of memory")
+			require.NotErrorIs(t, err, device.ErrBadArgument)
 		}
 	}
 }

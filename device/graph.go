@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/driver"
 )
 
@@ -82,7 +83,7 @@ func (s *Stream) endCapture() (driver.Graph, error) {
 // Replay queues a graph's work. It cannot itself be captured.
 func (s *Stream) Replay(g *Graph) error {
 	if g.res.parent != s.res.parent {
-		return errors.New("the graph belongs to another Device than the stream")
+		return badarg.Errorf("the graph belongs to another Device than the stream")
 	}
 	return s.submit([]*resource{g.res}, func() error {
 		if s.captured != nil {

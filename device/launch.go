@@ -1,11 +1,11 @@
 package device
 
 import (
-	"errors"
 	"fmt"
 	"math"
 	"slices"
 
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/driver"
 )
 
@@ -34,7 +34,7 @@ func (s *Stream) Launch(k *Kernel, grid, block int, args ...any) error {
 // LaunchWith is [Stream.Launch] with all its options.
 func (s *Stream) LaunchWith(k *Kernel, c LaunchConfig, args ...any) error {
 	if k == nil {
-		return errors.New("launching a nil kernel")
+		return badarg.Errorf("launching a nil kernel")
 	}
 	if err := s.launch(k, c, args); err != nil {
 		return fmt.Errorf("launching %s: %w", k.name, err)
@@ -44,7 +44,7 @@ func (s *Stream) LaunchWith(k *Kernel, c LaunchConfig, args ...any) error {
 
 func (s *Stream) launch(k *Kernel, c LaunchConfig, args []any) (err error) {
 	if k.module.parent != s.res.parent {
-		return errors.New("it was loaded on another Device than the stream's")
+		return badarg.Errorf("it was loaded on another Device than the stream's")
 	}
 	l := driver.Launch{SharedMemory: c.SharedMemory}
 	if l.Grid, err = c.Grid.check("grid", Dim3{math.MaxInt32, math.MaxUint16, math.MaxUint16}); err != nil {
@@ -63,7 +63,7 @@ func (s *Stream) launch(k *Kernel, c LaunchConfig, args []any) (err error) {
 		}
 		before := len(l.Args)
 		if l.Args, err = driver.AppendArg(l.Args, arg); err != nil {
-			return fmt.Errorf("argument %d: %w", i+1, err)
+			return badarg.Errorf("argument %d: %w", i+1, err)
 		}
 		l.Sizes = append(l.Sizes, len(l.Args)-before)
 	}
@@ -80,7 +80,7 @@ func (s *Stream) launch(k *Kernel, c LaunchConfig, args []any) (err error) {
 
 func (d Dim3) check(what string, limit Dim3) ([3]uint32, error) {
 	if d.X < 1 || d.X > limit.X || d.Y < 0 || d.Y > limit.Y || d.Z < 0 || d.Z > limit.Z {
-		return [3]uint32{}, fmt.Errorf("a %s of %v: want from {1 1 1} to %v", what, d, limit)
+		return [3]uint32{}, badarg.Errorf("a %s of %v: want from {1 1 1} to %v", what, d, limit)
 	}
 	return [3]uint32{uint32(d.X), uint32(max(d.Y, 1)), uint32(max(d.Z, 1))}, nil
 }
@@ -93,13 +93,13 @@ func (k *Kernel) checkArgs(args []any, sizes []int) error {
 		return nil
 	}
 	if len(want) != len(sizes) {
-		return fmt.Errorf("got %d arguments, but it takes %d", len(sizes), len(want))
+		return badarg.Errorf("got %d arguments, but it takes %d", len(sizes), len(want))
 	}
 	i := 0
 	for want[i] == sizes[i] {
 		i++
 	}
-	return fmt.Errorf("argument %d (%T) has %d bytes, but the parameter has %d", i+1, args[i], sizes[i], want[i])
+	return badarg.Errorf("argument %d (%T) has %d bytes, but the parameter has %d", i+1, args[i], sizes[i], want[i])
 }
 
 func (k *Kernel) checkResident(l driver.Launch) error {

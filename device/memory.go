@@ -1,9 +1,9 @@
 package device
 
 import (
-	"errors"
 	"fmt"
 
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/driver"
 )
 
@@ -39,7 +39,7 @@ func (d *Device) AllocHost(size int) (*Buffer, error) {
 
 func (d *Device) alloc(size int, allocate func(*Buffer) (driver.Memory, error)) (*Buffer, error) {
 	if err := driver.CheckSize(size); err != nil {
-		return nil, err
+		return nil, badarg.Mark(err)
 	}
 	b := &Buffer{dev: d, size: size}
 	m, res, err := create(d, "the buffer", func() (driver.Memory, error) { return allocate(b) })
@@ -76,7 +76,7 @@ func (b *Buffer) Fill(value byte) error {
 
 func (b *Buffer) access(offset, n int, f func(Ptr) error) error {
 	if offset < 0 || offset > b.size-n {
-		return fmt.Errorf("%d bytes at offset %d lie outside a buffer of %d", n, offset, b.size)
+		return badarg.Errorf("%d bytes at offset %d lie outside a buffer of %d", n, offset, b.size)
 	}
 	return b.res.Use(func() error { return f(b.ptr.Add(offset)) })
 }
@@ -117,9 +117,9 @@ func (d *Device) access(verb string, at Ptr, n int, f func() error) error {
 func checkRange(at Ptr, n int) error {
 	switch {
 	case n < 0 || at.Add(n) < at:
-		return errors.New("the length is out of range")
+		return badarg.Errorf("the length is out of range")
 	case at == 0 && n > 0:
-		return errors.New("the address is null")
+		return badarg.Errorf("the address is null")
 	}
 	return nil
 }

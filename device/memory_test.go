@@ -69,19 +69,19 @@ func TestBadRanges(t *testing.T) {
 	everywhere(t, func(r *rig) {
 		for _, size := range []int{0, -1, 1 << 62} {
 			_, err := r.dev.Alloc(size)
-			r.fails(err, "want from 1 byte")
+			r.refuses(err, "want from 1 byte")
 		}
 		_, err := r.dev.Alloc(1 << 45)
 		r.fails(err, "out of memory")
 
 		b, word := r.alloc(16), make([]byte, 4)
 		r.ok(b.Read(16, nil))
-		r.fails(b.Read(13, word), "4 bytes at offset 13 lie outside a buffer of 16")
-		r.fails(b.Write(-1, word), "outside")
-		r.fails(r.dev.Read(word, 0), "null")
-		r.fails(r.dev.Fill(b.Ptr(), 0, -1), "out of range")
+		r.refuses(b.Read(13, word), "4 bytes at offset 13 lie outside a buffer of 16")
+		r.refuses(b.Write(-1, word), "outside")
+		r.refuses(r.dev.Read(word, 0), "null")
+		r.refuses(r.dev.Fill(b.Ptr(), 0, -1), "out of range")
 		r.fails(r.dev.Write(0x1000, word), "writing 4 bytes at 0x1000")
-		r.fails(r.stream.Copy(b.Ptr(), b.Ptr().Add(4), 8), "overlap")
+		r.refuses(r.stream.Copy(b.Ptr(), b.Ptr().Add(4), 8), "overlap")
 		r.ok(b.Write(12, word))
 	})
 }

@@ -1,6 +1,7 @@
 package device_test
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -91,6 +92,7 @@ func TestAStreamOfAnotherGPUIsRefused(t *testing.T) {
 	foreign := must(devicetest.Stub(t, p, device.Options{GPU: "1"}).NewStream())(t)
 	_, err := devicetest.Stub(t, p, device.Options{}).WrapStream(foreign.Handle())
 	require.ErrorContains(t, err, "another GPU")
+	require.ErrorIs(t, err, device.ErrBadArgument)
 }
 
 // The machine's own driver is opened once in a process, so each case needs a new one.
@@ -99,7 +101,7 @@ func TestWhatOpenPicks(t *testing.T) {
 	if gpu, ok := os.LookupEnv(child); ok {
 		dev, err := device.Open(device.Options{GPU: gpu})
 		if err != nil {
-			fmt.Println("error:", err)
+			fmt.Printf("error: %v\nrefused: %t\n", err, errors.Is(err, device.ErrBadArgument))
 			return
 		}
 		gpus, _ := device.GPUs()
@@ -120,6 +122,9 @@ func TestWhatOpenPicks(t *testing.T) {
 		{variable: "cuda", want: "error: no GPU is visible"},
 		{gpu: "0", want: "error: no GPU is visible"},
 		{visible: "0", broken: true, want: "or set MULTIPEER_DEVICE=host"},
+		{visible: "0", gpu: "0", broken: true, want: "refused: false"},
+		{visible: "0", gpu: "7", want: "refused: true"},
+		{variable: "tpu", want: "refused: true"},
 		{variable: "tpu", want: `error: MULTIPEER_DEVICE="tpu"`},
 	} {
 		p := cluster.Process(0, c.visible)

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/driver"
 )
 
@@ -29,7 +30,10 @@ func (d *Device) NewStream() (*Stream, error) { return d.newStream(d.drv.NewStre
 // WrapStream returns a Stream for a caller's CUstream or cudaStream_t on this GPU. The caller still
 // owns it: Close leaves it alone.
 func (d *Device) WrapStream(handle uintptr) (*Stream, error) {
-	return d.newStream(func() (driver.Stream, error) { return d.drv.WrapStream(handle) })
+	return d.newStream(func() (driver.Stream, error) {
+		s, err := d.drv.WrapStream(handle)
+		return s, badarg.UnlessFailure(err)
+	})
 }
 
 func (d *Device) newStream(open func() (driver.Stream, error)) (*Stream, error) {
@@ -73,7 +77,7 @@ func (s *Stream) submit(needs []*resource, queue func() error) error {
 func (s *Stream) Copy(dst, src Ptr, n int) error {
 	err := errors.Join(checkRange(dst, n), checkRange(src, n))
 	if err == nil && dst < src.Add(n) && src < dst.Add(n) {
-		err = errors.New("the ranges overlap")
+		err = badarg.Errorf("the ranges overlap")
 	}
 	if err == nil && n > 0 {
 		err = s.submit(nil, func() error { return s.drv.Copy(uint64(dst), uint64(src), n) })
@@ -121,7 +125,7 @@ func (d *Device) NewEvent() (*Event, error) {
 // Record moves e to the end of the work queued so far. It cannot be captured.
 func (s *Stream) Record(e *Event) error {
 	if e.res.parent != s.res.parent {
-		return errors.New("the event belongs to another Device than the stream")
+		return badarg.Errorf("the event belongs to another Device than the stream")
 	}
 	return s.submit([]*resource{e.res}, func() error {
 		if s.captured != nil {
@@ -139,7 +143,7 @@ func (e *Event) Sync(ctx context.Context) error {
 // Since returns the time from start to e by the device's clock. Both must have been reached.
 func (e *Event) Since(start *Event) (elapsed time.Duration, err error) {
 	if e.res.parent != start.res.parent {
-		return 0, errors.New("the events belong to different Devices")
+		return 0, badarg.Errorf("the events belong to different Devices")
 	}
 	var held uses
 	if err = held.acquire(e.res, start.res); err == nil {

@@ -78,6 +78,12 @@ func (r *rig) fails(err error, text string) {
 	assert.ErrorContains(r, err, text)
 }
 
+func (r *rig) refuses(err error, text string) {
+	r.Helper()
+	r.fails(err, text)
+	assert.ErrorIs(r, err, device.ErrBadArgument)
+}
+
 func (r *rig) kernel(name string) *device.Kernel {
 	r.Helper()
 	if r.module == nil {

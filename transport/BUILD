@@ -36,6 +36,7 @@ go_library(
         "//device",
         "//devicehandle",
         "//ibgda",
+        "//internal/badarg",
         "//internal/control",
         "//internal/env",
         "//internal/freelist",

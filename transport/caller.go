@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/kernels/calls"
 	"github.com/multipeer/multipeer/internal/layout"
 )
@@ -48,7 +49,7 @@ func (tm *Team) Enqueue(stream *device.Stream, calls ...Call) error {
 		return err
 	}
 	if stream == nil || stream.Device() != t.job.Device {
-		return fmt.Errorf("rank %d: calls need a stream of the transport's Device: see NewStream and WrapStream", t.job.Rank)
+		return badarg.Errorf("rank %d: calls need a stream of the transport's Device: see NewStream and WrapStream", t.job.Rank)
 	}
 	for i, queue := range work {
 		if err := queue(stream); err != nil {
@@ -96,11 +97,11 @@ func (tm *Team) prepare(list []Call) (work []queuing, err error) {
 	c.handle = tm.handleIn(c.view)
 	for _, call := range list {
 		if call == nil {
-			return nil, fmt.Errorf("rank %d: a call is nil", t.job.Rank)
+			return nil, badarg.Errorf("rank %d: a call is nil", t.job.Rank)
 		}
 		queue, err := call.prepare(c)
 		if err != nil {
-			return nil, t.callError(call, err)
+			return nil, t.callError(call, badarg.Mark(err))
 		}
 		work = append(work, queue)
 	}

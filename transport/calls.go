@@ -12,6 +12,7 @@ import (
 // [Team.Do]. Each is the device call of the same name, so a kernel may be at its other end. Peers are
 // in the team's numbers.
 type Call interface {
+	// prepare fails only for the call's arguments.
 	prepare(*callContext) (queuing, error)
 }
 

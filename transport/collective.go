@@ -4,6 +4,9 @@ import (
 	"context"
 	"fmt"
 	"time"
+
+	"github.com/multipeer/multipeer/internal/badarg"
+	"github.com/multipeer/multipeer/internal/control"
 )
 
 // AllGather returns every rank's bytes, by rank. It is collective, and runs on the control plane:
@@ -11,7 +14,11 @@ import (
 // Exchange.
 func (t *MultiPeerTransport) AllGather(ctx context.Context, mine []byte) (all [][]byte, err error) {
 	err = t.collective(ctx, t.config.WaitTimeout, func(ctx context.Context) error {
-		all, err = t.job.Plane.AllGather(ctx, "AllGather", mine, nil)
+		var tooLong error
+		if len(mine) > control.MaxBytes {
+			tooLong = badarg.Errorf("%d bytes are over the limit of %d", len(mine), control.MaxBytes)
+		}
+		all, err = t.job.Plane.AllGather(ctx, "AllGather", mine, tooLong)
 		return err
 	})
 	return all, err

@@ -18,10 +18,13 @@
 // fails on all, naming that rank and its cause. One whose context ends leaves the ranks out of step, and
 // so fails the whole transport.
 //
+// A refused argument or setting matches [device.ErrBadArgument]. In a collective call it does so on the
+// ranks that gave it, or on all if their values should be equal and are not.
+//
 // # Failure
 //
 // A transport fails for good when a rank dies, falls silent or calls Abort, or a kernel's wait times
-// out. Waits in running kernels then end with a status on all ranks, and Err says who was at fault.
+// out. Waits in running kernels then end with a status on all ranks, and Err returns a [*Fault].
 //
 // # Several ranks in a process
 //

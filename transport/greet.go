@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/internal/probe"
@@ -25,8 +26,9 @@ type greeting struct {
 
 // commonSettings are the parts of a greeting in which all ranks must agree.
 var commonSettings = []struct {
-	name, remedy string
-	of           func(*greeting) int
+	name    string
+	explain func(error) error
+	of      func(*greeting) int
 }{
 	{"protocol version", sameRelease, func(g *greeting) int { return g.Protocol }},
 	{"handle version", sameRelease, func(g *greeting) int { return g.Layout }},
@@ -36,10 +38,11 @@ var commonSettings = []struct {
 	{"Config.StagingBytes", sameValue, func(g *greeting) int { return g.Shape.StagingBytes }},
 }
 
-const (
-	sameRelease = "run one release of multipeer on all ranks"
-	sameValue   = "all ranks must give the same"
-)
+func sameRelease(err error) error {
+	return fmt.Errorf("%w; run one release of multipeer on all ranks", err)
+}
+
+func sameValue(err error) error { return badarg.Errorf("%w; all ranks must give the same", err) }
 
 // greet checks that the ranks can work together, before any spends time on its device. It returns
 // the number of lower ranks on this host.
@@ -57,11 +60,11 @@ func (t *MultiPeerTransport) greet(ctx context.Context, configErr error) (localR
 	}
 	for _, setting := range commonSettings {
 		if err := allSame(all, setting.name, setting.of); err != nil {
-			return 0, fmt.Errorf("%w; %s", err, setting.remedy)
+			return 0, setting.explain(err)
 		}
 	}
 	if err := allSame(all, "Config.QueueMapped", func(g *greeting) bool { return g.Queued }); err != nil {
-		return 0, fmt.Errorf("%w; %s", err, sameValue)
+		return 0, sameValue(err)
 	}
 	for _, g := range all[:t.job.Rank] {
 		if g.Host == mine.Host {

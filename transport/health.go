@@ -13,6 +13,17 @@ import (
 	"github.com/multipeer/multipeer/internal/layout"
 )
 
+// A Fault is the error of a failed transport, and of the calls that the failure ends. Find it with
+// [errors.As]. Its fields are not to be changed:
+//
+//	Rank   int    // the rank at fault, in the job's numbers
+//	Host   string // that rank's host, if it is known
+//	Reason string
+//	Late   bool   // a deadline passed while others waited for the rank
+//
+// A late rank's Fault matches [context.DeadlineExceeded]. On a rank that called Abort, it wraps the reason.
+type Fault = control.Fault
+
 // Abort fails the transport on all ranks, with this rank at fault for the given reason. Kernels that
 // wait return with a status. It does nothing to a transport that has failed or is closed.
 func (t *MultiPeerTransport) Abort(reason error) {
@@ -25,7 +36,7 @@ func (t *MultiPeerTransport) Abort(reason error) {
 }
 
 // Err returns nil while the transport works. Afterwards it returns why not, and always the same:
-// an error that names the rank at fault, or [ErrClosed]. A kernel's failed wait shows here as soon as
+// a [*Fault], the error of Exchange, or [ErrClosed]. A kernel's failed wait shows here as soon as
 // that kernel has ended: Err then waits while the rank at fault is sought, which takes a few round trips,
 // or some seconds if a rank does not answer.
 func (t *MultiPeerTransport) Err() error {

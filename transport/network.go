@@ -7,6 +7,7 @@ import (
 
 	"github.com/multipeer/multipeer/bootstrap"
 	"github.com/multipeer/multipeer/ibgda"
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/links"
 	"github.com/multipeer/multipeer/internal/mesh"
 	"github.com/multipeer/multipeer/internal/netaddr"
@@ -27,7 +28,7 @@ func (t *MultiPeerTransport) Connect(ctx context.Context, peer int) error {
 		return err
 	}
 	if !t.inJob(peer) {
-		return fmt.Errorf("rank %d: cannot connect rank %d: the job has ranks 0 to %d", t.job.Rank, peer, t.Size()-1)
+		return badarg.Errorf("rank %d: cannot connect rank %d: the job has ranks 0 to %d", t.job.Rank, peer, t.Size()-1)
 	}
 	if err = v.links.Connect(ctx, peer); err == nil {
 		return nil

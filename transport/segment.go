@@ -73,7 +73,7 @@ func (s *segment) connect(ctx context.Context, step string, localErr error) erro
 
 func sameSize[T any](all []T, size func(*T) int) error {
 	if err := allSame(all, "a window's size", size); err != nil {
-		return fmt.Errorf("%w; %s", err, sameValue)
+		return sameValue(err)
 	}
 	return nil
 }

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/multipeer/multipeer/devicehandle"
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/internal/freelist"
 	"github.com/multipeer/multipeer/internal/layout"
@@ -120,7 +121,7 @@ func (tm *Team) Domain() (*Team, error) {
 func (tm *Team) Strided(start, stride, size int) (*Team, error) {
 	n := tm.Size()
 	if size < 1 || size > n || size > 1 && (stride <= -n || stride >= n) {
-		return nil, fmt.Errorf("%d ranks with a stride of %d do not fit a team of %d", size, stride, n)
+		return nil, badarg.Errorf("%d ranks with a stride of %d do not fit a team of %d", size, stride, n)
 	}
 	return tm.Subset(progression(start, stride, size))
 }
@@ -135,10 +136,10 @@ func (tm *Team) Subset(ranks []int) (*Team, error) {
 	listed := make([]bool, tm.Size())
 	for i, rank := range ranks {
 		if sub.members[i] = tm.ToWorld(rank); sub.members[i] < 0 {
-			return nil, fmt.Errorf("a new team cannot have rank %d: its parent has ranks 0 to %d", rank, tm.Size()-1)
+			return nil, badarg.Errorf("a new team cannot have rank %d: its parent has ranks 0 to %d", rank, tm.Size()-1)
 		}
 		if listed[rank] {
-			return nil, fmt.Errorf("a new team cannot have rank %d twice", rank)
+			return nil, badarg.Errorf("a new team cannot have rank %d twice", rank)
 		}
 		listed[rank] = true
 	}

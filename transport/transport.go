@@ -10,7 +10,9 @@ import (
 
 	"github.com/multipeer/multipeer/bootstrap"
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/control"
+	"github.com/multipeer/multipeer/internal/env"
 	"github.com/multipeer/multipeer/internal/links"
 	"github.com/multipeer/multipeer/internal/nvtx"
 	"github.com/multipeer/multipeer/internal/probe"
@@ -64,10 +66,11 @@ type MultiPeerTransport struct {
 // It is collective. The caller keeps boot, and may close it once New has returned.
 func New(ctx context.Context, boot bootstrap.Bootstrap, config Config) (*MultiPeerTransport, error) {
 	if boot == nil {
-		return nil, errors.New("transport.New needs a Bootstrap: see bootstrap.FromEnv")
+		return nil, badarg.Errorf("transport.New needs a Bootstrap: see bootstrap.FromEnv")
 	}
 	defer nvtx.Range("New")()
 	config, configErr := config.resolved(boot.Size())
+	configErr = badarg.Mark(configErr)
 	ctx, cancel := context.WithTimeout(ctx, config.Timeout)
 	defer cancel()
 
@@ -110,6 +113,9 @@ func (t *MultiPeerTransport) discover(ctx context.Context, boot bootstrap.Bootst
 	mine, err := t.openDevice(ctx, localRank)
 	if err == nil {
 		t.job.Addrs, err = ownAddrs(boot)
+	}
+	if _, ofVariable := errors.AsType[*env.Error](err); ofVariable {
+		err = badarg.Mark(err)
 	}
 	facts, err := control.Gather(ctx, t.job.Plane, "gather facts", mine, err)
 	if err != nil {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/devicehandle"
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/internal/subtransport"
@@ -60,7 +61,7 @@ func (t *MultiPeerTransport) borrow(buffer device.Ptr, bytes int) (memory subtra
 		memory, err = t.mapper.Borrow(buffer, bytes)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("cannot register %d bytes at %v: %w", bytes, buffer, err)
+		return nil, fmt.Errorf("cannot register %d bytes at %v: %w", bytes, buffer, badarg.UnlessFailure(err))
 	}
 	return memory, nil
 }
@@ -102,7 +103,7 @@ func (w *Window) Slice(offset, bytes int) (*Window, error) {
 		return nil, err
 	}
 	if offset%partAlignment != 0 {
-		return nil, fmt.Errorf("a slice cannot start at offset %d: use a multiple of %d", offset, partAlignment)
+		return nil, badarg.Errorf("a slice cannot start at offset %d: use a multiple of %d", offset, partAlignment)
 	}
 	slice := &Window{segment: w.segment, arg: w.arg, freed: w.freed}
 	slice.arg.Local += uint64(offset)
@@ -120,7 +121,7 @@ func (w *Window) holds(offset, bytes int) error {
 	case w.freed.Load():
 		return errors.New("the window has been freed")
 	case offset < 0 || bytes < 0 || offset > w.Size()-bytes:
-		return fmt.Errorf("%d bytes at offset %d lie outside a window of %d", bytes, offset, w.Size())
+		return badarg.Errorf("%d bytes at offset %d lie outside a window of %d", bytes, offset, w.Size())
 	}
 	return nil
 }
@@ -146,7 +147,7 @@ func (w *Window) Free(ctx context.Context) error {
 		return nil
 	}
 	if w.serial == 0 {
-		return errors.New("a slice cannot be freed: free the window that it was cut from")
+		return badarg.Errorf("a slice cannot be freed: free the window that it was cut from")
 	}
 	return t.collective(ctx, t.config.WaitTimeout, func(ctx context.Context) error {
 		if w.freed.Load() {
@@ -176,7 +177,7 @@ func (w *Window) quiesce(ctx context.Context) error {
 		return err
 	}
 	if err := allSame(serials, "the number of the window to free", func(serial *int) int { return *serial }); err != nil {
-		return fmt.Errorf("%w; all ranks must free their windows in the same order", err)
+		return badarg.Errorf("%w; all ranks must free their windows in the same order", err)
 	}
 	return nil
 }
