@@ -44,6 +44,26 @@ const char* mp_error_message(void);
 // The rank at fault in that error, or -1.
 int mp_error_rank(void);
 
+// The outcome of a device call, which kernels store as a uint32_t: multipeer::Code. TIMEOUT,
+// ABORTED, MISMATCH and NETWORK fail the transport for good. The others concern one call.
+typedef enum {
+  MP_STATUS_OK = 0,
+  MP_STATUS_PENDING = 1,      // a test found its condition false
+  MP_STATUS_TIMEOUT = 2,      // a wait passed its deadline
+  MP_STATUS_ABORTED = 3,      // the transport failed or was closed
+  MP_STATUS_MISMATCH = 4,     // a recv met another length, or a collective another call
+  MP_STATUS_NETWORK = 5,      // a request to a network peer failed
+  MP_STATUS_UNCONNECTED = 6,  // no path to the peer is connected
+  MP_STATUS_BAD_RANK = 7,
+  MP_STATUS_BAD_CHANNEL = 8,
+  MP_STATUS_BAD_SIGNAL = 9,
+  MP_STATUS_BAD_BARRIER = 10,
+  MP_STATUS_BAD_WINDOW = 11,    // a range outside its window, or another transport's window
+  MP_STATUS_BAD_ARGUMENT = 12,  // a null or misaligned buffer, or an id that is no expert's
+  MP_STATUS_BAD_VERSION = 13,   // the kernel was built with headers of another layout
+  MP_STATUS_NO_ROOM = 14        // what the peers would send does not fit
+} mp_status;
+
 // ---- Objects
 //
 // An object is a number that is never used twice, and 0 is none. So one that has been closed or

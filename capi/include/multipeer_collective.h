@@ -50,8 +50,10 @@ typedef struct {
   const uint64_t* send;  // the elements for each member
   uint64_t* received;    // gets the elements from each
   size_t element_bytes;
-  size_t capacity;   // of the output, in elements
-  uint32_t* status;  // gets 0, or another if some member lacks room; if NULL, that is a fault
+  size_t capacity;  // of the output, in elements
+  // Gets an mp_status. If some member lacks room, that is MP_STATUS_NO_ROOM on all, and no data
+  // moves. If this is NULL, a lack of room fails the transport.
+  uint32_t* status;
 } mp_counts;
 
 // An all-to-all whose pieces differ in size. They lie end to end, in the order of ranks.
@@ -85,7 +87,9 @@ mp_window mp_experts_outputs(mp_experts experts);
 mp_window mp_experts_routing(mp_experts experts);  // one mp_routing
 
 typedef struct {
-  uint32_t status;  // unless it is 0, no token has moved on any member
+  // An mp_status, the same on all members. Unless it is MP_STATUS_OK no token has moved: see
+  // `needed` for MP_STATUS_NO_ROOM, and MP_STATUS_BAD_ARGUMENT means an id that is no expert's.
+  uint32_t status;
   uint32_t sent, received, assignments;
   uint32_t needed;  // the least capacity that holds this batch
 } mp_routing;

@@ -24,6 +24,7 @@ from ._experts import Experts, Routing
 from ._handle import Handle
 from ._kernel import Kernel, Module
 from ._library import include_dir, library_path
+from ._status import Status
 from ._stream import Stream
 from ._team import Team
 from ._transport import Transport
@@ -47,6 +48,7 @@ __all__ = [
     "NotResidentError",
     "NotSupportedError",
     "Routing",
+    "Status",
     "Stream",
     "Team",
     "Transport",

@@ -114,7 +114,7 @@ class Communicator:
 
         Rows lie end to end in the order of ranks. The counts are int64 on the device, and are read
         when the call runs. If a member's dst is too short no data moves, and on all members the one
-        int32 of `status` becomes non-zero; with no `status` the transport fails.
+        int32 of `status` becomes `Status.NO_ROOM`; with no `status` the transport fails.
         """
         memory, (to, source) = self._rank.memory, self._pair(dst, src)
         if not to.shape or not source.shape or to.shape[1:] != source.shape[1:]:

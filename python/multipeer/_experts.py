@@ -9,6 +9,7 @@ from ._dlpack import Buffer
 from ._errors import BadArgumentError
 from ._library import lib, new
 from ._memory import need_bytes
+from ._status import Status
 from ._waiting import wait
 from ._window import Window
 
@@ -19,8 +20,8 @@ _ROW_TYPES = ("bfloat16", "uint16")
 class Routing(NamedTuple):
     """The outcome of a dispatch."""
 
-    status: int
-    """The same on all members. Unless it is 0 no token has moved: an id was bad, or see needed."""
+    status: Status
+    """The same on all members. No token has moved after NO_ROOM, or BAD_ARGUMENT for a bad id."""
     sent: int
     received: int
     assignments: int
@@ -120,4 +121,4 @@ class Experts:
         self._rank.streams.resolve(stream).sync()
         raw = _abi.Routing()
         lib.mp_device_read(self._rank.id, ctypes.byref(raw), self._routing.ptr, ctypes.sizeof(raw))
-        return Routing(*(getattr(raw, field) for field in Routing._fields))
+        return Routing(Status(raw.status), raw.sent, raw.received, raw.assignments, raw.needed)

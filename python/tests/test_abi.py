@@ -51,6 +51,12 @@ def test_structs_and_constants_match_the_header():
     subprocess.run(command, input="\n".join(lines), text=True, check=True)
 
 
+def test_statuses_match_the_header():
+    header = Path(multipeer.include_dir(), "multipeer.h").read_text()
+    named = {name: int(value) for name, value in re.findall(r"MP_STATUS_(\w+) = (\d+)", header)}
+    assert named == {status.name: status.value for status in multipeer.Status}
+
+
 def test_every_function_is_read_from_the_header_and_exported():
     header = "".join(path.read_text() for path in Path(multipeer.include_dir()).glob("*.h"))
     read = {name for name, _, _ in _abi.prototypes(header)}

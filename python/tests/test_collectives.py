@@ -151,6 +151,9 @@ def test_experts_refuse_what_does_not_fit():
         with pytest.raises(ValueError, match=r"give \(n, 8\)"):
             layer.dispatch(tokens.reshape(2, 16), ids, weights)
         layer.dispatch(tokens, ids, weights)
-        assert layer.routing().status and layer.routing().needed == 4
+        routing = layer.routing()
+        assert routing.status is multipeer.Status.NO_ROOM and routing.needed == 4
+        layer.dispatch(tokens, ids + 2, weights)
+        assert layer.routing().status is multipeer.Status.BAD_ARGUMENT
         with pytest.raises(ValueError, match="dst has 48 bytes"):
             layer.combine(out)

@@ -1,0 +1,26 @@
+"""The outcome of a device call."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    """A multipeer::Status that a kernel has stored. As a number, OK alone is false.
+
+    TIMEOUT, ABORTED, MISMATCH and NETWORK fail the transport for good. The others concern one call.
+    """
+
+    OK = 0
+    PENDING = 1
+    TIMEOUT = 2
+    ABORTED = 3
+    MISMATCH = 4
+    NETWORK = 5
+    UNCONNECTED = 6
+    BAD_RANK = 7
+    BAD_CHANNEL = 8
+    BAD_SIGNAL = 9
+    BAD_BARRIER = 10
+    BAD_WINDOW = 11
+    BAD_ARGUMENT = 12
+    BAD_VERSION = 13
+    NO_ROOM = 14
