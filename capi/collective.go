@@ -41,6 +41,11 @@ func mp_communicator_lanes(c C.mp_communicator) C.int {
 	return guardInt(func() int { return communicators.get(c).Lanes() })
 }
 
+//export mp_communicator_blocks
+func mp_communicator_blocks(c C.mp_communicator, bytes C.size_t) C.int {
+	return guardInt(func() int { return communicators.get(c).Blocks(length(bytes)) })
+}
+
 //export mp_communicator_handle
 func mp_communicator_handle(c C.mp_communicator, to unsafe.Pointer, bytes C.size_t) C.mp_result {
 	return guard(func() error {

@@ -102,7 +102,7 @@ var results = []struct {
 	{transport.ErrClosed, C.MP_CLOSED},
 	{bootstrap.ErrClosed, C.MP_CLOSED},
 	{device.ErrClosed, C.MP_CLOSED},
-	{context.DeadlineExceeded, C.MP_TIMEOUT},
+	{context.DeadlineExceeded, C.MP_DEADLINE},
 	{context.Canceled, C.MP_CANCELED},
 	{device.ErrNotSupported, C.MP_NOT_SUPPORTED},
 	{bootstrap.ErrNoLauncher, C.MP_NO_LAUNCHER},

@@ -15,6 +15,7 @@ import (
 	"sync/atomic"
 
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/devicehandle"
 	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/transport"
@@ -111,14 +112,17 @@ func (c *Communicator) Lanes() int { return int(c.arg.Lanes) }
 // It suits a kernel of one's own too, in which block i takes lane i and its share of the bytes.
 func (c *Communicator) Blocks(bytes int) int { return c.arg.blocks(bytes) }
 
-// KernelArg returns the bytes of a multipeer::collective::Communicator, so that c itself can be given to a
-// launch. After Close, it is one on which every device call gives a status.
-func (c *Communicator) KernelArg() []byte {
+// Handle returns the communicator as a kernel takes it. After Close, it is one on which every device call
+// gives a status.
+func (c *Communicator) Handle() devicehandle.Communicator {
 	if c.closed.Load() {
-		return layout.Bytes(workspace{})
+		return devicehandle.Communicator{}
 	}
-	return layout.Bytes(c.arg)
+	return devicehandle.Communicator(layout.Bytes(c.arg))
 }
+
+// KernelArg returns the bytes of [Communicator.Handle], so that c itself can be given to a launch.
+func (c *Communicator) KernelArg() []byte { return c.Handle().KernelArg() }
 
 // Close waits for the kernels that the ranks have launched, and frees the communicator's memory. Like New
 // it is collective over the whole job. A second call does nothing, and it may be left out: the memory goes

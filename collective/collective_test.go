@@ -12,6 +12,7 @@ import (
 
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/devicetest"
+	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/internal/ranktest"
 	"github.com/multipeer/multipeer/internal/stub"
 	"github.com/multipeer/multipeer/internal/stubhost"
@@ -134,4 +135,13 @@ func TestTheBlocksOfAllRanksFitTheirGPUs(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestHandleIsTheWholeArgumentUntilClose(t *testing.T) {
+	ranktest.Run(t, onHosts("a"), func(r *ranktest.Rank) {
+		g := newRig(r, r.Transport().World(), 16)
+		require.Equal(r, layout.Bytes(g.arg), g.Handle().KernelArg())
+		require.NoError(r, g.Close(r.Ctx))
+		require.Zero(r, g.Handle())
+	})
 }

@@ -17,3 +17,10 @@ type Window [64]byte
 
 // KernelArg returns the bytes of the kernel parameter.
 func (w Window) KernelArg() []byte { return w[:] }
+
+// Communicator is a kernel's way to a team's collectives: multipeer::collective::Communicator, passed
+// by value. It stays valid until the communicator is closed.
+type Communicator [224]byte
+
+// KernelArg returns the bytes of the kernel parameter.
+func (c Communicator) KernelArg() []byte { return c[:] }

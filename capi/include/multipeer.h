@@ -1,6 +1,7 @@
 // The C interface of multipeer, for C99 and C++. Kernels include <multipeer/device.cuh>.
 //
-// Each function is the Go call of the same name: mp_transport_exchange is a transport's Exchange.
+// mp_OBJECT_CALL is that object's call in Go: mp_transport_exchange is a transport's Exchange.
+// docs/c.md lists the exceptions.
 // Any thread may call any of them. The library does not survive fork and cannot be unloaded.
 #ifndef MULTIPEER_H_
 #define MULTIPEER_H_
@@ -26,10 +27,10 @@ int mp_version(void);
 typedef enum {
   MP_OK = 0,
   MP_ERROR = 1,           // any other; mp_transport_err tells whether the transport still works
-  MP_BAD_ARGUMENT = 2,    // a null pointer, a struct that cannot be read, an object of another kind
+  MP_BAD_ARGUMENT = 2,    // an argument or setting was refused, and nothing was done
   MP_CLOSED = 3,          // the object has been closed or freed
   MP_FAULT = 4,           // a rank has failed the job for good: see mp_error_rank
-  MP_TIMEOUT = 5,         // the call's context, or a step of set-up, passed its deadline
+  MP_DEADLINE = 5,        // the call's context, or a step of set-up, passed its deadline
   MP_CANCELED = 6,        // the call's context was canceled
   MP_NOT_SUPPORTED = 7,   // a driver, tool or capability is missing
   MP_NO_LAUNCHER = 8,     // the process is no rank of a job

@@ -21,6 +21,9 @@ mp_result mp_communicator_close(mp_context context, mp_communicator communicator
 
 // How many independent sequences of collectives a kernel can run.
 int mp_communicator_lanes(mp_communicator communicator);
+// The grid of a call that takes `bytes` from each member for each other. It suits a kernel of your
+// own too, in which block i takes lane i and its share of the bytes.
+int mp_communicator_blocks(mp_communicator communicator, size_t bytes);
 
 // Fills a multipeer::collective::Communicator, from <multipeer/collective.cuh>.
 #define MP_COMMUNICATOR_BYTES 224

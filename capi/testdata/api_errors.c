@@ -44,7 +44,7 @@ static void test_contexts(void) {
   FAILS(mp_context_new(-2, &context), MP_BAD_ARGUMENT, "-2 ns");
   OK(mp_context_new(50 * 1000 * 1000, &context));
   OK(mp_bootstrap_listen(&root, &id));
-  FAILS(mp_root_meet(context, root, 2, &b), MP_TIMEOUT, "rank 1");
+  FAILS(mp_root_meet(context, root, 2, &b), MP_DEADLINE, "rank 1");
   mp_context_free(context);
 
   pthread_t thread;

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from . import _abi
 from ._dlpack import Buffer, Span
-from ._errors import BadArgumentError
+from ._errors import BadArgumentError, ClosedError
 from ._handle import Handle, fetch
 from ._library import Function, lib, new
 from ._memory import need_bytes
@@ -39,6 +39,16 @@ class Communicator:
         """Is collective over the whole job. It may be left to the transport's end."""
         self._rank.streams.note_current()
         wait(lambda context: lib.mp_communicator_close(context, self._id))
+
+    def blocks(self, nbytes: int) -> int:
+        """Returns the grid of a call that takes that many bytes from each member for each other.
+
+        It suits a kernel of your own too, in which block i takes lane i and its share of the bytes.
+        """
+        blocks: int = lib.mp_communicator_blocks(self._id, nbytes)
+        if blocks < 0:
+            lib.fail(BadArgumentError if nbytes >> 63 else ClosedError)
+        return blocks
 
     def handle(self) -> Handle:
         """Returns the multipeer::collective::Communicator for a kernel."""

@@ -9,6 +9,5 @@ class Rank:
     def __init__(self, transport: int) -> None:
         gpu: int = lib.mp_transport_gpu(transport)
         self.id = transport
-        self.size: int = lib.mp_transport_size(transport)
         self.memory = Memory(None if gpu < 0 else gpu)
         self.streams = Streams(transport, self.memory)

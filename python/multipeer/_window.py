@@ -36,10 +36,10 @@ class Window:
         """The address of this rank's part."""
         return int(lib.mp_window_ptr(self._id) or lib.fail())
 
-    def peer_ptrs(self) -> list[int]:
-        """Returns the address of each rank's part on this device, or 0 where it is not mapped."""
-        _ = self.ptr  # a freed window would give zeros
-        return [lib.mp_window_peer_ptr(self._id, r) or 0 for r in range(self._rank.size)]
+    def peer_ptr(self, rank: int) -> int:
+        """Returns the address of a rank's part on this device, or 0 if that is not mapped."""
+        _ = self.ptr  # a freed window would give 0
+        return lib.mp_window_peer_ptr(self._id, rank) or 0
 
     @property
     def fallback(self) -> str:

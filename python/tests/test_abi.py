@@ -22,7 +22,7 @@ RESULTS = {
     "MP_BAD_ARGUMENT": multipeer.BadArgumentError,
     "MP_CLOSED": multipeer.ClosedError,
     "MP_FAULT": multipeer.FaultError,
-    "MP_TIMEOUT": multipeer.DeadlineError,
+    "MP_DEADLINE": multipeer.DeadlineError,
     "MP_NOT_SUPPORTED": multipeer.NotSupportedError,
     "MP_NO_LAUNCHER": multipeer.NoLauncherError,
     "MP_NOT_RESIDENT": multipeer.NotResidentError,

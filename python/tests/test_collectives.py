@@ -83,6 +83,17 @@ def test_pieces_that_differ_in_size():
     job(RANKS, body)
 
 
+def test_gives_the_grid_for_a_size():
+    with alone() as t:
+        comm = multipeer.Communicator(t.world, blocks=2)
+        assert (comm.blocks(0), comm.blocks(8), comm.blocks(1 << 30)) == (1, 1, 2)
+        with pytest.raises(multipeer.BadArgumentError):
+            comm.blocks(1 << 63)
+        comm.close()
+        with pytest.raises(multipeer.ClosedError):
+            comm.blocks(8)
+
+
 def test_refuses_arrays_that_do_not_fit_the_call():
     def body(t):
         comm, x = multipeer.Communicator(t.world), shared(t, np.zeros(12, "float32"))

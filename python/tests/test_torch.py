@@ -257,7 +257,8 @@ def triton_kernel(t):
     t.enable_calls()
     window = t.new_window(RANKS * 128 * 4)
     got = torch.from_dlpack(window.array("int32", (RANKS, 128)))
-    tell_peers[(RANKS,)](torch.tensor(window.peer_ptrs()), t.rank, COUNT=128)
+    parts = [window.peer_ptr(rank) for rank in range(t.size)]
+    tell_peers[(RANKS,)](torch.tensor(parts), t.rank, COUNT=128)
     t.world.barrier()
     same(t, got, torch.arange(RANKS * 128).int().view(RANKS, 128), "stores from the peers")
 

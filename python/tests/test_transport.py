@@ -104,7 +104,7 @@ def test_is_closed_after_its_block():
     with alone() as t:
         window = t.new_window(16)
     t.close()
-    for use in (t.check, t.barrier, lambda: t.type(0), window.handle, window.peer_ptrs):
+    for use in (t.check, t.barrier, lambda: t.type(0), window.handle, lambda: window.peer_ptr(0)):
         with pytest.raises(multipeer.ClosedError):
             use()
 

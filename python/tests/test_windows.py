@@ -81,7 +81,7 @@ def test_an_array_on_one_rank_keeps_the_window_on_all(max_version):
 def test_peer_pointers(transport):
     def body(t):
         window = t.new_window(8)
-        pointers = window.peer_ptrs()
+        pointers = [window.peer_ptr(rank) for rank in range(t.size)]
         assert pointers[t.rank] == window.ptr
         if pointers[1 - t.rank]:
             ctypes.c_int64.from_address(pointers[1 - t.rank]).value = 10 + t.rank
