@@ -39,13 +39,13 @@ type xmlGPU struct {
 }
 
 // parseXML reads a topology as NCCL dumps it, or a vendor's hint file, which has only the PCI tree.
-func parseXML(text string, at int) (*Machine, error) {
-	root, rest, err := readElements(text, at)
+func parseXML(text string, s system) (*Machine, error) {
+	root, err := readElements(text, s.at)
 	if err != nil {
 		return nil, err
 	}
 	r := &xmlReader{m: newMachine(), switches: map[string]int{}}
-	if findXMLRoot(rest) >= 0 {
+	if s.another {
 		r.m.warnf("the input holds another <system>, which is ignored")
 	}
 	r.readChildren(root, Location{NUMA: -1, hostBridge: "system"})

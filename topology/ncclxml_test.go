@@ -44,12 +44,35 @@ func TestXMLAsPeoplePasteIt(t *testing.T) {
 		"a declaration": utf16Of("\ufeff<?xml version=\"1.0\" encoding=\"UTF-16\"?>\r\n" + clean),
 		"a comment":     "<!-- a <system> of four -->\n" + clean,
 		"a bug report":  "a < b & GPU0 GPU1 hang\n$ cat topo.xml\n```xml\n" + clean + "```\n<details>",
+		"prose before":  "The <system> below hangs.\n" + clean,
+		"prose after":   clean + "That <system> hangs.\n",
+		"a bare tag":    "It starts with <system>\n" + clean,
+		"a quoted pair": "Between <system> and </system>:\n" + clean,
+		"a quoted part": "My <system version=\"1\"> has a <cpu numaid=\"0\">.\n" + clean,
+		"a log":         "reading <system>\n" + replace(clean, `(?m)^`, "[0] "),
 		"one line":      replace(clean, `\n\s*`, ""),
 		"apostrophes":   strings.ReplaceAll(clean, `"`, "'"),
 		"new elements":  strings.ReplaceAll(clean, "</gpu>", `<c2c count="5"/></gpu>`),
 	} {
 		assert.Equal(t, want, mustRead(t, text), name)
 	}
+}
+
+func TestOnlyARealSystemIsToldOf(t *testing.T) {
+	clean := sample(t, "bridged.xml")
+	start, _, _ := strings.Cut(clean, "<net")
+	for _, text := range []string{clean + hintFile, start + clean} {
+		m := mustRead(t, text)
+		assert.Len(t, m.GPUs, 4)
+		assert.Equal(t, []string{"the input holds another <system>, which is ignored"}, m.Warnings)
+	}
+	const prose = "No <system> was dumped.\n"
+	assert.Empty(t, mustRead(t, prose+twoGPUs).Warnings)
+	assert.Contains(t, mustRead(t, twoGPUs+"\n"+clean).Warnings, "the input also holds NCCL XML, which is ignored")
+
+	_, err := read(prose + "GPU0 GPU1\nGPU0 X NV1\n")
+	require.Error(t, err)
+	assert.NotContains(t, err.Error(), "XML")
 }
 
 func TestXMLLinks(t *testing.T) {
@@ -89,6 +112,7 @@ func TestBadXML(t *testing.T) {
 	start, _, _ := strings.Cut(clean, "<net")
 	for _, c := range [][2]string{
 		{"title\n" + start, "line 13: the XML is cut short inside the <nic> of line 12"},
+		{"a <system>\n" + start, "line 13: the XML is cut short inside the <nic> of line 12"},
 		{strings.Replace(clean, "</gpu>", "", 1), "line 6: not valid XML"},
 		{strings.Replace(clean, `count="12"`, `count="-1"`, 1), `line 5: <nvlink> has count "-1"`},
 		{"<system>" + strings.Repeat("<pci>", 1<<20), "deeper than the limit of 64"},

@@ -33,10 +33,10 @@ func ReadMachine(r io.Reader, settings Settings) (*Machine, error) {
 
 func parseMachine(text string) (*Machine, error) {
 	m, err := parseMatrix(text)
-	switch root := findXMLRoot(text); {
-	case root >= 0 && m == nil:
-		return parseXML(text, root)
-	case root >= 0:
+	switch s := findSystem(text); {
+	case s.at >= 0 && errors.Is(err, errNoMatrix), s.evidence > 0 && m == nil:
+		return parseXML(text, s)
+	case s.evidence > 0:
 		m.warnf("the input also holds NCCL XML, which is ignored")
 	case errors.Is(err, errNoMatrix) && strings.Contains(text, "<graphs"):
 		err = errors.New("this is an NCCL graph file; want a topology, as NCCL_TOPO_DUMP_FILE saves it")

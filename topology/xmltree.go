@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -38,9 +39,47 @@ func (e *element) child(name string) *element {
 	return nil
 }
 
-// findXMLRoot returns the offset of the first <system> outside a comment, or -1.
-func findXMLRoot(text string) int {
-	for at := 0; ; at++ {
+// A system is a <system> tag, which may start a topology or be only a word of the text around one.
+type system struct {
+	at       int  // its offset, or -1 if there is none
+	evidence int  // 0 where nothing but the tag speaks for XML
+	another  bool // the text holds a second topology
+}
+
+var deviceTag = regexp.MustCompile(`<(cpu|pci|gpu|nic)\s+\w+\s*=`)
+
+// findSystem returns the first <system> of those that look most like a topology. They never nest, so
+// each is judged by the text up to the next.
+func findSystem(text string) system {
+	const isClosed, hasDevices = 1, 2
+	best, topologies := system{at: -1}, 0
+	for at := nextSystemTag(text, 0); at >= 0; {
+		next, body, evidence := nextSystemTag(text, at+1), text[at:], 0
+		if next >= 0 {
+			body = text[at:next]
+		}
+		body, _, closed := strings.Cut(body, "</system")
+		if closed {
+			evidence += isClosed
+		}
+		if devices := len(deviceTag.FindAllStringIndex(body, 2)); devices > 0 {
+			evidence += hasDevices
+			if closed || devices > 1 { // prose may quote one
+				topologies++
+			}
+		}
+		if best.at < 0 || evidence > best.evidence {
+			best = system{at: at, evidence: evidence}
+		}
+		at = next
+	}
+	best.another = topologies > 1
+	return best
+}
+
+// nextSystemTag returns the offset of the first <system> outside a comment from at on, or -1.
+func nextSystemTag(text string, at int) int {
+	for ; ; at++ {
 		next := strings.IndexByte(text[at:], '<')
 		if next < 0 {
 			return -1
@@ -59,8 +98,8 @@ func findXMLRoot(text string) int {
 	}
 }
 
-// readElements reads the element that starts at the given offset, and returns the text after it.
-func readElements(text string, at int) (root *element, rest string, err error) {
+// readElements reads the element that starts at the given offset.
+func readElements(text string, at int) (*element, error) {
 	decoder, linesBefore := xml.NewDecoder(strings.NewReader(text[at:])), lineAt(text, at)-1
 	var open []*element
 	for count := 0; ; {
@@ -68,15 +107,15 @@ func readElements(text string, at int) (root *element, rest string, err error) {
 		line, _ := decoder.InputPos()
 		line += linesBefore
 		if err != nil {
-			return nil, "", explainXML(err, line, open)
+			return nil, explainXML(err, line, open)
 		}
 		switch token := token.(type) {
 		case xml.StartElement:
 			if len(open) == maxDepth {
-				return nil, "", fmt.Errorf("line %d: nested deeper than the limit of %d levels", line, maxDepth)
+				return nil, fmt.Errorf("line %d: nested deeper than the limit of %d levels", line, maxDepth)
 			}
 			if count++; count > maxElements {
-				return nil, "", fmt.Errorf("line %d: more than the limit of %d elements", line, maxElements)
+				return nil, fmt.Errorf("line %d: more than the limit of %d elements", line, maxElements)
 			}
 			e := &element{name: token.Name.Local, line: line, attrs: token.Attr}
 			if len(open) > 0 {
@@ -86,7 +125,7 @@ func readElements(text string, at int) (root *element, rest string, err error) {
 			open = append(open, e)
 		case xml.EndElement:
 			if len(open) == 1 {
-				return open[0], text[at+int(decoder.InputOffset()):], nil
+				return open[0], nil
 			}
 			open = open[:len(open)-1]
 		}
