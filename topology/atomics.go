@@ -26,8 +26,12 @@ type Executor struct {
 	Reason string `json:"reason,omitempty"`
 }
 
-// Executors lists what could carry out the atomics of the given ranks on a target's memory, best first.
-// The origins include the target. The list has only the GPUs, or else ends with [ExecutorNone].
+// Executors tells before a job runs what its atomics on a target's memory will cost: whether GPUs will
+// carry them out, or the far slower NIC or proxy, and why. The origins are the ranks connected to the
+// target, which in most jobs are all, and must include the target.
+//
+// A job takes the first of the list that works. The list has only the GPUs, or else ends with
+// [ExecutorNone].
 func (p *Plan) Executors(target int, origins []int) []Executor {
 	i := slices.IndexFunc(origins, func(origin int) bool { return !p.Pair(origin, target).Atomics })
 	if i < 0 {
@@ -63,7 +67,10 @@ func (f *Facts) nicExecutors() (list []Executor) {
 	return list
 }
 
-// WaysTo lists the networks by which a rank could reach an executor of a target's, best first.
+// WaysTo lists the networks that could carry one rank's atomics to e, one of the target's
+// [Plan.Executors], best first. They can differ from the pair's transport: where one rank has no RDMA,
+// even the atomics of NVLink peers go by tcp. The list is empty if the rank cannot reach e, and for
+// [ExecutorGPUs], which need no network.
 func (p *Plan) WaysTo(origin, target int, e Executor) []Transport {
 	var ways []Transport
 	switch e.Kind {

@@ -28,6 +28,38 @@ func ExampleNewPlan() {
 	// 3: tcp: different hosts; rank 3 has no RDMA
 }
 
+// What would two ranks do if they could not map each other?
+func ExamplePlan_Demote() {
+	plan, err := topology.NewPlan([]topology.Facts{
+		{Host: "a", GPU: "a0", PeerAccess: []string{"a1"}, RDMA: topology.Verbs},
+		{Host: "a", GPU: "a1", PeerAccess: []string{"a0"}, RDMA: topology.Verbs},
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+	broken := plan.Demote(topology.Demotion{A: 0, B: 1, Cause: "no peer access"})
+	fmt.Println(plan.Pair(0, 1).Transport, "becomes", broken.Pair(0, 1).Transport)
+	// Output: nvl becomes verbs
+}
+
+// One rank without RDMA sends the atomics of all through a proxy.
+func ExamplePlan_Executors() {
+	plan, err := topology.NewPlan([]topology.Facts{
+		{Host: "a", GPU: "a0", RDMA: topology.IBGDA},
+		{Host: "b", GPU: "b0", RDMA: topology.IBGDA},
+		{Host: "c", GPU: "c0"},
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+	executor := plan.Executors(0, []int{0, 1, 2})[0]
+	fmt.Println("the atomics on rank 0 go to its", executor.Kind)
+	fmt.Println("rank 1 puts by", plan.Pair(1, 0).Transport, "and adds by", plan.WaysTo(1, 0, executor)[0])
+	// Output:
+	// the atomics on rank 0 go to its proxy
+	// rank 1 puts by ibgda and adds by tcp
+}
+
 func ExampleReadMachine() {
 	// As nvidia-smi topo -m prints it.
 	const saved = "" +

@@ -89,7 +89,9 @@ type Port struct {
 // String returns the NIC's name, followed by the port if that is not the first.
 func (p Port) String() string { return portName(p.Name, p.Port) }
 
-// Reaches reports whether two ports can talk to each other, as far as the facts tell.
+// Reaches reports whether two ports are on one network, by their link, subnet and routes; it sends
+// nothing. The plan pairs only such ports, so two ranks' [Facts.NICs] show by it which rails they share,
+// or why they got no RDMA.
 func (p Port) Reaches(other Port) bool { return reach(&p, &other) }
 
 func portName(nic string, port int) string {

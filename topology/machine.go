@@ -73,7 +73,8 @@ type NIC struct {
 // String returns the NIC's name, followed by the port if that is not the first.
 func (n NIC) String() string { return portName(n.Name, n.Port) }
 
-// NICOf returns the place in m.NICs of the NIC that was chosen for a GPU, or -1.
+// NICOf returns the index of the NIC that a rank on this GPU would use, or -1 if it has none. The
+// index finds the NIC's speed and NUMA node in m.NICs, and its distance in the GPU's row of m.NICPaths.
 func (m *Machine) NICOf(gpu GPU) int {
 	return slices.IndexFunc(m.NICs, func(n NIC) bool { return gpu.NIC != "" && n.Name == gpu.NIC && n.Port == gpu.NICPort })
 }

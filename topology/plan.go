@@ -70,8 +70,10 @@ func (p *Plan) Reason(a, b int) string {
 	return textfile.Printable(strings.Join(why, "; "))
 }
 
-// Network returns the best way between two ranks that goes through a queue, and the reason for it. For
-// a mapped pair, or a rank and itself, that is a second path. For any other it is [Plan.Pair].
+// Network returns the network transport and the NICs between two ranks, and the reason for them, even
+// where the ranks map each other. For a mapped pair it is what they fall back on if mapping fails. It
+// is also the second path that a transport's QueueMapped gives to such a pair, and to a rank and itself.
+// For any other pair it is [Plan.Pair].
 func (p *Plan) Network(a, b int) (pair Pair, reason string) {
 	var why reasons
 	pair = p.ends(a, b, &why).networked().seenBy(a, b)
@@ -125,8 +127,11 @@ type setback struct {
 	from   Transport
 }
 
-// Demote returns a plan in which the given pairs do without what failed, on both ends. The result
-// does not depend on the order of the demotions, nor on which end reported one.
+// Demote returns the plan that a job would follow if the given paths failed: each pair takes its next
+// best transport, on both ends, or [None]. Use it to learn what a broken link would cost, or whether
+// the job would start without it. A running job does the same for a path that fails its trial.
+//
+// The result does not depend on the order of the demotions, nor on which end is A. p does not change.
 func (p *Plan) Demote(demotions ...Demotion) *Plan {
 	demoted := make(map[setback]string, len(p.demoted)+len(demotions))
 	maps.Copy(demoted, p.demoted)

@@ -46,6 +46,9 @@ type Settings struct {
 
 // WithEnv returns s with each zero field filled from its MULTIPEER_* variable. It is an error if a
 // field, or a variable that is needed, cannot be read.
+//
+// [Gather], [Probe] and [ReadMachine] do this themselves, but [NewPlan] reads no variable. So put the
+// result in [Facts] that you write yourself, to plan a job as it would run in this environment.
 func (s Settings) WithEnv() (Settings, error) {
 	var errs []error
 	if len(s.Networks) == 0 {
