@@ -8,5 +8,8 @@ go_library(
     ],
     importpath = "github.com/multipeer/multipeer/internal/ui",
     visibility = ["//:__subpackages__"],
-    deps = ["@org_golang_x_term//:term"],
+    deps = [
+        "//internal/env",
+        "@org_golang_x_term//:term",
+    ],
 )

@@ -13,6 +13,8 @@ import (
 	"unicode/utf8"
 
 	"golang.org/x/term"
+
+	"github.com/multipeer/multipeer/internal/env"
 )
 
 // Style is what a piece of text means; the Printer decides how that looks.
@@ -49,9 +51,10 @@ type Printer struct {
 }
 
 // New returns a Printer for w. It uses colour if w is a terminal and NO_COLOR is unset or empty.
+// A terminal that a launcher may have made counts as none.
 func New(w io.Writer) *Printer {
 	p := &Printer{w: w}
-	if f, ok := w.(*os.File); ok && term.IsTerminal(int(f.Fd())) && os.Getenv("TERM") != "dumb" {
+	if f, ok := w.(*os.File); ok && term.IsTerminal(int(f.Fd())) && os.Getenv("TERM") != "dumb" && !env.OutputRelayed() {
 		p.color = os.Getenv("NO_COLOR") == ""
 		if p.columns, _, _ = term.GetSize(int(f.Fd())); p.columns <= 0 {
 			p.columns = 80

@@ -65,6 +65,16 @@ func TestColourAndProgressOnlyOnATerminal(t *testing.T) {
 	assert.Equal(t, bar+"ok\r\n", onTerminal(t, use))
 }
 
+func TestALaunchersTerminalIsNone(t *testing.T) {
+	t.Setenv("TERM", "xterm")
+	t.Setenv("NO_COLOR", "")
+	t.Setenv("OMPI_COMM_WORLD_RANK", "0")
+	assert.Equal(t, "ok\r\n", onTerminal(t, func(p *Printer) {
+		p.Progress("pairs", 0.5)
+		p.Linef(Good, "ok")
+	}))
+}
+
 func TestWriteErrorIsKept(t *testing.T) {
 	full, err := os.OpenFile("/dev/full", os.O_WRONLY, 0)
 	require.NoError(t, err)
