@@ -13,7 +13,10 @@ func (a *app) doctorCommand() *cobra.Command {
 		Short: "List the transports that this machine can use, and what would slow them",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			report, err := doctor.Examine(cmd.Context(), doctor.AskCUDA())
+			if err := checkVariables(); err != nil {
+				return err
+			}
+			report, err := doctor.Examine(cmd.Context(), doctor.AskDevices())
 			if err != nil {
 				return settingsError(cmd.Context(), err)
 			}

@@ -24,6 +24,9 @@ func (a *app) planCommand() *cobra.Command {
   echo '{"ranks": [{"host": "a", "gpu": "g0"}, {"host": "b", "gpu": "g1"}]}' | multipeer plan -`,
 		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := checkVariables(); err != nil {
+				return err
+			}
 			plan, err := readInput(cmd.Context(), a.stdin, args[0], func(r io.Reader) (*topology.Plan, error) {
 				facts, warnings, err := topology.ReadFacts(r)
 				if err != nil {

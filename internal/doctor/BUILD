@@ -11,9 +11,11 @@ go_library(
     importpath = "github.com/multipeer/multipeer/internal/doctor",
     visibility = ["//:__subpackages__"],
     deps = [
-        "//ibgda",
+        "//device",
         "//internal/cudadev",
+        "//internal/env",
         "//internal/ibverbs",
+        "//internal/netaddr",
         "//internal/probe",
         "//internal/remedy",
         "//mnnvl",

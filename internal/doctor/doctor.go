@@ -8,8 +8,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/multipeer/multipeer/ibgda"
+	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/cudadev"
+	"github.com/multipeer/multipeer/internal/env"
 	"github.com/multipeer/multipeer/internal/probe"
 	"github.com/multipeer/multipeer/topology"
 )
@@ -39,6 +40,12 @@ type Finding struct {
 	Remedy  string `json:"remedy"`
 }
 
+// Devices is what this process could run kernels on.
+type Devices struct {
+	CUDA   CUDA
+	NoHost error // why there is no host device, or nil
+}
+
 // CUDA is what the driver offers this process.
 type CUDA struct {
 	Err error // why there is no GPU, or nil
@@ -46,13 +53,15 @@ type CUDA struct {
 	Reorders bool
 }
 
-// AskCUDA asks the machine's driver. It makes no context on any GPU.
-func AskCUDA() CUDA {
-	lib, err := cudadev.System()
-	if err != nil {
-		return CUDA{Err: err}
+// AskDevices asks the machine's driver, and tries the host device. It makes no context on any GPU.
+func AskDevices() (d Devices) {
+	host, err := device.Open(device.Options{Kind: device.Host})
+	if d.NoHost = err; err == nil {
+		d.NoHost = host.Close()
 	}
-	return CUDA{Reorders: !lib.OrdersWrites()}
+	lib, err := cudadev.System()
+	d.CUDA = CUDA{Err: err, Reorders: err == nil && !lib.OrdersWrites()}
+	return d
 }
 
 type examination struct {
@@ -60,35 +69,40 @@ type examination struct {
 	settings topology.Settings
 	machine  *topology.Machine
 	cuda     CUDA
+	noHost   error
+	kind     device.Kind // as MULTIPEER_DEVICE asks
 }
 
 // Examine looks at this machine, with the settings in the environment. The only errors are unreadable
 // settings and the end of ctx.
-func Examine(ctx context.Context, cuda CUDA) (*Report, error) {
+func Examine(ctx context.Context, devices Devices) (*Report, error) {
 	settings, err := topology.Settings{}.WithEnv()
 	if err != nil {
 		return nil, err
 	}
-	if _, err := (ibgda.Options{}).WithEnv(); err != nil {
+	kind, err := env.Parse(env.Device, device.Auto, device.ParseKind)
+	if err != nil {
 		return nil, err
 	}
 	machine, err := topology.Probe(ctx, settings)
 	if err != nil {
 		return nil, err
 	}
-	e := &examination{probe.From(ctx), settings, machine, cuda}
+	e := &examination{probe.From(ctx), settings, machine, devices.CUDA, devices.NoHost, kind}
 	r := &Report{GPUs: len(machine.GPUs), Warnings: machine.Warnings}
 	if lib, err := e.sys.NVML(); err == nil {
 		r.Driver, _ = lib.DriverVersion() // only shown
 	}
-	verbsNeeds := e.verbsNeeds()
+	deviceNeeds := e.deviceNeeds()
+	peerNeeds := slices.Concat(deviceNeeds, meetingNeeds())
+	verbsNeeds := slices.Concat(peerNeeds, e.verbsNeeds())
 	r.Transports = []Transport{
-		verdict("self", "", nil),
-		verdict("nvl", e.mappedDetail(), e.mappingNeeds()),
-		verdict("mnnvl", e.fabricDetail(), e.fabricNeeds()),
+		verdict("self", "", deviceNeeds),
+		verdict("nvl", e.mappedDetail(), slices.Concat(peerNeeds, e.mappingNeeds())),
+		verdict("mnnvl", e.fabricDetail(), slices.Concat(peerNeeds, e.fabricNeeds())),
 		e.network(topology.IBGDA, e.nicDetail(isMLX5), slices.Concat(verbsNeeds, e.ibgdaNeeds())),
 		e.network(topology.Verbs, e.nicDetail(func(topology.NIC) bool { return true }), verbsNeeds),
-		e.network(topology.TCP, "", nil),
+		e.network(topology.TCP, "", peerNeeds),
 	}
 	r.Slow, r.Unchecked = e.slowness()
 	return r, nil
@@ -100,7 +114,7 @@ func verdict(name, detail string, missing []Finding) Transport {
 
 func (e *examination) network(name topology.Transport, detail string, missing []Finding) Transport {
 	if len(e.settings.Networks) > 0 && !slices.Contains(e.settings.Networks, name) {
-		missing = append(missing, Finding{"MULTIPEER_NETWORK leaves it out", fmt.Sprintf("add %s to the variable, or unset it", name)})
+		missing = append(slices.Clip(missing), Finding{"MULTIPEER_NETWORK leaves it out", fmt.Sprintf("add %s to the variable, or unset it", name)})
 	}
 	return verdict(string(name), detail, missing)
 }
@@ -110,6 +124,10 @@ func (e *examination) mappedDetail() string {
 		return slices.ContainsFunc(row, func(p topology.Path) bool { return p.NVLinks() > 0 })
 	})
 	switch n := len(e.machine.GPUs); {
+	case len(e.deviceNeeds()) > 0:
+		return ""
+	case e.kind == device.Host:
+		return "shared memory on the host device only (MULTIPEER_DEVICE is host)"
 	case e.cuda.Err != nil:
 		return fmt.Sprintf("shared memory on the host device only (%v)", e.cuda.Err)
 	case e.machine.NVLinkFullMesh:

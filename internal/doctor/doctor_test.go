@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/multipeer/multipeer/internal/driver"
 	"github.com/multipeer/multipeer/internal/probe"
 	"github.com/multipeer/multipeer/internal/stub"
 	"github.com/multipeer/multipeer/internal/stubhost"
@@ -18,19 +19,21 @@ import (
 // A host has its NICs' libraries.
 type host struct {
 	*stubhost.Host
-	nics *stubnic.NICs
-	cuda CUDA
+	nics   *stubnic.NICs
+	cuda   CUDA
+	noHost error
 }
 
 func newHost(t *testing.T, desc stub.Host) *host {
 	t.Helper()
+	t.Setenv("MULTIPEER_DEVICE", "")
 	h := stubhost.New(t, desc)
 	return &host{Host: h, nics: stubnic.Plug(t, h)}
 }
 
 func examine(t *testing.T, h *host) *Report {
 	t.Helper()
-	r, err := Examine(h.Context(t.Context()), h.cuda)
+	r, err := Examine(h.Context(t.Context()), Devices{h.cuda, h.noHost})
 	require.NoError(t, err)
 	return r
 }
@@ -50,6 +53,35 @@ func unready(t Transport) bool { return !t.Usable }
 
 func tray() stub.Host { return stub.NVL72(1).Hosts[0] }
 
+var (
+	errNoDriver = &driver.NotSupportedError{What: "no driver"}
+	errNoCgo    = &driver.NotSupportedError{What: "built without cgo"}
+)
+
+func TestEveryTransportNeedsADevice(t *testing.T) {
+	const all, none, onHost = "[self nvl mnnvl ibgda verbs tcp]", "[]", "[self nvl verbs tcp]"
+	for _, c := range []struct {
+		kind          string
+		noGPU, noHost error
+		usable, says  string
+	}{
+		{"auto", nil, errNoCgo, all, "NVLink"},
+		{"auto", errNoDriver, errNoCgo, none, "without cgo"},
+		{"auto", errors.New("the driver does not start"), nil, none, "does not start"},
+		{"cuda", errNoDriver, nil, none, "MULTIPEER_DEVICE is cuda: no driver"},
+		{"host", nil, errNoCgo, none, "without cgo"},
+		{"host", nil, nil, onHost, "MULTIPEER_DEVICE is host"},
+	} {
+		h := newHost(t, tray())
+		t.Setenv("MULTIPEER_DEVICE", c.kind)
+		h.cuda.Err, h.noHost = c.noGPU, c.noHost
+		r := examine(t, h)
+		assert.Equal(t, c.usable, names(r, usable), c)
+		assert.Contains(t, fmt.Sprint(r.Transports[1]), c.says)
+		assert.Equal(t, c.usable == none, r.Transports[1].Detail == "", c)
+	}
+}
+
 func TestAReadyMachine(t *testing.T) {
 	r := examine(t, newHost(t, tray()))
 	assert.Equal(t, "[self nvl mnnvl ibgda verbs tcp]", names(r, usable))
@@ -61,7 +93,7 @@ func TestAReadyMachine(t *testing.T) {
 func TestALaptop(t *testing.T) {
 	h := newHost(t, stub.Host{})
 	h.WithoutNVML()
-	h.cuda.Err = errors.New("no driver")
+	h.cuda.Err = errNoDriver
 	r := examine(t, h)
 	assert.Equal(t, "[self nvl tcp]", names(r, usable))
 	assert.Contains(t, r.Transports[1].Detail, "host device only (no driver)")
@@ -84,6 +116,9 @@ func TestEachMissingPieceIsNamed(t *testing.T) {
 		"mlx5_3":            {"[]", func(_ *testing.T, h *host) { h.nics.Give("mlx5_0", stubnic.NoProvider) }},
 		"limited to 64 KiB": {"[ibgda verbs]", func(_ *testing.T, h *host) {
 			h.Write("/proc/self/limits", "Max locked memory  65536  unlimited")
+		}},
+		`MULTIPEER_SOCKET_IFNAME="nosuch"`: {"[nvl mnnvl ibgda verbs tcp]", func(t *testing.T, _ *host) {
+			t.Setenv("MULTIPEER_SOCKET_IFNAME", "nosuch")
 		}},
 		"MULTIPEER_P2P is off": {"[nvl mnnvl]", func(t *testing.T, _ *host) { t.Setenv("MULTIPEER_P2P", "0") }},
 		"MULTIPEER_NETWORK":    {"[ibgda tcp]", func(t *testing.T, _ *host) { t.Setenv("MULTIPEER_NETWORK", "verbs") }},

@@ -1,9 +1,12 @@
 package doctor
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/netaddr"
 	"github.com/multipeer/multipeer/mnnvl"
 )
 
@@ -15,8 +18,34 @@ func (f *findings) addIf(holds bool, problem, remedy string) {
 	}
 }
 
+const gpuRemedy = "install NVIDIA's driver, give a container its GPUs, and check CUDA_VISIBLE_DEVICES"
+
+// deviceNeeds are those of every transport: that [device.Open] finds something to run kernels on.
+func (e *examination) deviceNeeds() findings {
+	switch {
+	case e.kind != device.Host && e.cuda.Err == nil:
+		return nil
+	case e.kind == device.CUDA:
+		return findings{{"MULTIPEER_DEVICE is cuda: " + e.cuda.Err.Error(), gpuRemedy + "; or unset the variable"}}
+	case e.kind == device.Auto && !errors.Is(e.cuda.Err, device.ErrNotSupported):
+		return findings{{e.cuda.Err.Error(), "repair the driver: the host device stands in only for an absent one"}}
+	case e.noHost != nil:
+		return findings{{e.noHost.Error(), "use a build with cgo, or run on a GPU"}}
+	}
+	return nil
+}
+
+// meetingNeeds are those of every transport to another rank, since ranks meet and agree over sockets.
+func meetingNeeds() findings {
+	if _, err := netaddr.Choose(); err != nil {
+		return findings{{err.Error(), "bring an interface up; name one that is up in MULTIPEER_SOCKET_IFNAME, or unset it"}}
+	}
+	return nil
+}
+
 func (e *examination) gpuNeeds() (f findings) {
-	f.addIf(e.cuda.Err != nil, "CUDA offers no GPU", "install NVIDIA's driver, give a container its GPUs, and check CUDA_VISIBLE_DEVICES")
+	f.addIf(e.cuda.Err != nil, "CUDA offers no GPU", gpuRemedy)
+	f.addIf(e.cuda.Err == nil && e.kind == device.Host, "MULTIPEER_DEVICE is host", "unset the variable")
 	return f
 }
 

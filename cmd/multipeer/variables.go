@@ -1,0 +1,36 @@
+package main
+
+import (
+	"errors"
+
+	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/ibgda"
+	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/namefilter"
+	"github.com/multipeer/multipeer/nvl"
+	"github.com/multipeer/multipeer/socket"
+	"github.com/multipeer/multipeer/topology"
+)
+
+// checkVariables does for a command that runs no job what a rank does at its start: it warns of unknown
+// variables, and refuses settings that cannot be read.
+func checkVariables() error {
+	err := errors.Join(
+		errorOf(env.Logger()),
+		errorOf(env.Timeout.Duration(0)),
+		errorOf(env.WaitTimeout.DurationOrOff(0)),
+		errorOf(env.ProxySpin.Duration(0)),
+		errorOf(env.Parse(env.Device, device.Auto, device.ParseKind)),
+		errorOf(env.Parse(env.Sharing, nil, nvl.ParseSharing)),
+		errorOf(env.Parse(env.SocketIfname, namefilter.Filter{}, namefilter.Parse)),
+		errorOf(topology.Settings{}.WithEnv()),
+		errorOf(ibgda.Options{}.WithEnv()),
+		errorOf(socket.Options{}.WithEnv()),
+	)
+	if err != nil {
+		return badInput(err)
+	}
+	return nil
+}
+
+func errorOf[T any](_ T, err error) error { return err }
