@@ -10,7 +10,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/multipeer/multipeer/bootstrap"
 	"github.com/multipeer/multipeer/internal/bench"
 	"github.com/multipeer/multipeer/internal/bytesize"
 	"github.com/multipeer/multipeer/internal/ui"
@@ -19,9 +18,8 @@ import (
 
 func (a *app) benchCommand() *cobra.Command {
 	var (
-		flags    jobFlags
-		options  = bench.Options{MinSize: 8, MaxSize: bytesize.MiB}
-		plotFile string
+		flags   jobFlags
+		options = bench.Options{MinSize: 8, MaxSize: bytesize.MiB}
 	)
 	cmd := &cobra.Command{
 		Use:   "bench " + strings.Join(bench.Names(), "|") + " ...",
@@ -47,16 +45,12 @@ func (a *app) benchCommand() *cobra.Command {
 			} else if !cmd.Flags().Changed("min-size") {
 				options.MinSize = min(options.MinSize, options.MaxSize)
 			}
-			// Better to learn now than after the run. A launcher's other ranks may lack the folder.
-			if _, err := os.Stat(filepath.Dir(plotFile)); err != nil && !bootstrap.Launched() {
-				return badInput(fmt.Errorf("--plot: %w", err))
-			}
 			suite := bench.NewSuite(args, options)
 			return job[bench.Reports]{
 				app: a, flags: &flags, print: printBench, open: suite.Open, work: suite.Run,
 				prepare: func(rank, ranks int, config *transport.Config) error { return suite.Configure(config, rank, ranks) },
 				verdict: func(r *bench.Reports) string { return r.Error },
-				save:    func(r *bench.Reports) error { return savePlots(plotFile, r.Reports) },
+				save:    func(r *bench.Reports) error { return savePlots(flags.plotFile, r.Reports) },
 				document: func(r *bench.Reports) any {
 					if len(r.Reports) == 1 {
 						return r.Reports[0]
@@ -76,7 +70,7 @@ func (a *app) benchCommand() *cobra.Command {
 	f.BoolVar(&options.NoScratch, "no-scratch", false, "lend no shared memory, which keeps copies off the bulk copy engine")
 	f.StringVar(&options.Call, "call", "", "what pingpong plays with: `sendrecv` (the default) or putsignal")
 	f.DurationVar(&options.Cold, "cold", 0, "also time pingpong after this `TIME` of silence, as 200ms, in which proxies fall asleep")
-	f.StringVar(&plotFile, "plot", "", "draw the results in `FILE`, as SVG; several benchmarks each add their name to it")
+	f.StringVar(&flags.plotFile, "plot", "", "draw the results in `FILE`, as SVG; several benchmarks each add their name to it")
 	cmd.PreRun = func(_ *cobra.Command, args []string) {
 		if args[0] == "pingpong" && !f.Changed("blocks") {
 			options.Blocks = 1

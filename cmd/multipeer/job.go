@@ -17,6 +17,7 @@ import (
 
 	"github.com/multipeer/multipeer/bootstrap"
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/env"
 	"github.com/multipeer/multipeer/internal/ui"
 	"github.com/multipeer/multipeer/topology"
 	"github.com/multipeer/multipeer/transport"
@@ -29,6 +30,7 @@ type jobFlags struct {
 	duration          time.Duration
 	strict            bool
 	factsFile         string
+	plotFile          string // only bench has the flag
 }
 
 func (a *app) addJobFlags(cmd *cobra.Command, f *jobFlags, ranks int) {
@@ -54,6 +56,11 @@ func (f *jobFlags) config() (config transport.Config, err error) {
 	}
 	config.Topology, err = topology.Settings{Transport: topology.Transport(strings.ToLower(f.transport))}.WithEnv()
 	return config, err
+}
+
+// checkOutputs is for rank 0, which alone writes files: a launcher's other ranks may lack the folders.
+func (f *jobFlags) checkOutputs() error {
+	return cmp.Or(checkOutput("save-facts", f.factsFile), checkOutput("plot", f.plotFile))
 }
 
 // A job is work that all ranks do together, and that ends in a report of type R.
@@ -122,7 +129,7 @@ func (j job[R]) present(report *R, err error) error {
 }
 
 // runRank does one rank's part, and calls finish once with a report or an error. The rank is -1 if
-// this process never met the others. However it ends, the kernels are aborted and drained first.
+// this process cannot know it. However it ends, the kernels are aborted and drained first.
 func (j job[R]) runRank(ctx context.Context, config transport.Config, finish func(rank int, report *R, err error) error) error {
 	ctx, stop := signal.NotifyContext(ctx, unix.SIGINT, unix.SIGTERM)
 	defer stop()
@@ -132,7 +139,7 @@ func (j job[R]) runRank(ctx context.Context, config transport.Config, finish fun
 	}
 	boot, err := bootstrap.FromEnv(ctx)
 	if err != nil {
-		return finish(-1, nil, err)
+		return finish(env.LauncherRank(), nil, err)
 	}
 	defer boot.Close()
 	rank := boot.Rank()
@@ -151,7 +158,9 @@ func (j job[R]) runRank(ctx context.Context, config transport.Config, finish fun
 	report, err := j.exchangeAndWork(ctx, t)
 	if err != nil {
 		t.Abort(err)
-		err = t.Err() // names the rank at fault
+		if !isBadInput(err) {
+			err = t.Err() // names the rank at fault
+		}
 		return finish(rank, nil, errors.Join(err, t.Close()))
 	}
 	err = finish(rank, report, nil)
@@ -177,6 +186,10 @@ func (j job[R]) fit(rank, ranks int, config *transport.Config) error {
 func (j job[R]) exchangeAndWork(ctx context.Context, t *transport.MultiPeerTransport) (*R, error) {
 	progress := func(string, float64) {}
 	if t.Rank() == 0 {
+		// Only now, so that the other ranks learn the cause.
+		if err := j.flags.checkOutputs(); err != nil {
+			return nil, err
+		}
 		progress = j.log.Progress
 		defer progress("", 1)
 		// For its own ranks the command has started MPS, or has said why not.

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -34,7 +35,7 @@ func (j job[R]) launch(ctx context.Context, config transport.Config) (*R, error)
 	if err != nil {
 		return nil, err
 	}
-	if err := j.fit(0, local.Ranks, &config); err != nil {
+	if err := cmp.Or(j.fit(0, local.Ranks, &config), j.flags.checkOutputs()); err != nil {
 		return nil, err
 	}
 	if _, err := env.Logger(); err != nil { // Also warns of unknown variables, which the ranks then need not.

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -82,6 +83,34 @@ func TestFailuresAreToldOnce(t *testing.T) {
 	}
 }
 
+func TestRankZeroTellsOfAFailedMeeting(t *testing.T) {
+	// Rank 0 is given its socket, so that the other rank can dial no port but this test's.
+	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	require.NoError(t, err)
+	defer listener.Close()
+	socket, err := listener.File()
+	require.NoError(t, err)
+	defer socket.Close()
+
+	common := fmt.Sprintf("MULTIPEER_SIZE=3 MULTIPEER_TIMEOUT=1s MULTIPEER_TOKEN=t MULTIPEER_ADDR=%v check --json", listener.Addr())
+	first := prepare(t, "MULTIPEER_RANK=0 MULTIPEER_LISTEN_FD=3 "+common)
+	first.ExtraFiles = []*os.File{socket}
+	require.NoError(t, first.Start())
+	second := start(t, "MULTIPEER_RANK=1 "+common).wait()
+	assert.Equal(t, exitFailure, second.status)
+	assert.Empty(t, second.stdout)
+	doc := first.wait().document(t, exitFailure)
+	assert.Equal(t, false, doc["ok"])
+	assert.Contains(t, doc["error"], "did not arrive")
+}
+
+func TestOnlyRankZeroNeedsTheFolder(t *testing.T) {
+	dir := t.TempDir()
+	require.NoError(t, os.Mkdir(filepath.Join(dir, "0"), 0o777))
+	got := start(t, "run -n 2 sh -c", `exec "$0" check --save-facts "$1/$MULTIPEER_RANK/facts.json"`, os.Args[0], dir).wait()
+	assert.Equal(t, exitOK, got.status, got.stderr)
+}
+
 func TestWrongUsage(t *testing.T) {
 	for line, want := range map[string]string{
 		"":                                    "Available Commands",
@@ -101,27 +130,37 @@ func TestWrongUsage(t *testing.T) {
 		"MULTIPEER_NETWORK=pigeon check":      "MULTIPEER_NETWORK",
 		"MULTIPEER_DEVICE=tpu check":          "MULTIPEER_DEVICE",
 		"MULTIPEER_RANK=0 MULTIPEER_SIZE=1 check -n 2": "leave -n out",
-		"run -- true":                           "how many ranks",
-		"run -n 2":                              "no program",
-		"run -n 2 -- ./absent":                  "./absent",
-		"bench":                                 "name one benchmark",
-		"bench shove":                           "choose from put, get, sendrecv, pingpong",
-		"bench put --min-size 1X":               "not a size",
-		"bench put --min-size 0":                "at least 1 byte",
-		"bench put --min-size 2K --max-size 1K": "above the largest",
-		"bench put --max-size 1T":               "limit of 64 GiB",
-		"bench put --blocks 1025":               "1 to 1024",
-		"bench put --threads -1":                "1 to 1024",
-		"bench put --call putsignal":            "only pingpong",
-		"bench pingpong --call shout":           `"shout"`,
-		"bench allreduce --min-size 6":          "a multiple of 4",
-		"bench allreduce --threads 513":         "1 to 512",
-		"bench allreduce put":                   "put runs alone",
-		"bench moe moe":                         "named twice",
-		"bench moe --tokens -1":                 "1 to 131072",
-		"bench alltoall --tokens 1":             "only moe",
-		"bench pingpong -n 1":                   "needs two ranks",
-		"bench put --plot absent/put.svg":       "--plot",
+		"run -- true":                             "how many ranks",
+		"run -n 2":                                "no program",
+		"run -n 2 -- ./absent":                    "./absent",
+		"bench":                                   "name one benchmark",
+		"bench shove":                             "choose from put, get, sendrecv, pingpong",
+		"bench put --min-size 1X":                 "not a size",
+		"bench put --min-size 0":                  "at least 1 byte",
+		"bench put --min-size 2K --max-size 1K":   "above the largest",
+		"bench put --max-size 1T":                 "limit of 64 GiB",
+		"bench put --blocks 1025":                 "1 to 1024",
+		"bench put --threads -1":                  "1 to 1024",
+		"bench put --call putsignal":              "only pingpong",
+		"bench pingpong --call shout":             `"shout"`,
+		"bench allreduce --min-size 6":            "a multiple of 4",
+		"bench allreduce --threads 513":           "1 to 512",
+		"bench allreduce put":                     "put runs alone",
+		"bench moe moe":                           "named twice",
+		"bench moe --tokens -1":                   "1 to 131072",
+		"bench alltoall --tokens 1":               "only moe",
+		"bench pingpong -n 1":                     "needs two ranks",
+		"bench put --plot absent/put.svg":         "--plot",
+		"check --save-facts absent/facts.json":    "--save-facts",
+		"check --save-facts /dev/null/facts.json": "--save-facts",
+		"topo --svg absent/topo.svg":              "--svg",
+		"topo --svg .":                            "is a folder",
+		"MULTIPEER_RANK=0 MULTIPEER_SIZE=1 check --json --save-facts absent/facts.json": "--save-facts",
+		"MULTIPEER_RANK=0 MULTIPEER_SIZE=1 bench put --plot absent/put.svg":             "--plot",
+		"help nosuch":       `"nosuch"`,
+		"help check nosuch": `"check nosuch"`,
+		"completion foo":    `"foo"`,
+		"completion":        "bash, fish, powershell, zsh",
 	} {
 		got := start(t, line).wait()
 		assert.Equal(t, exitUsage, got.status, "%s: %s", line, got.stderr)

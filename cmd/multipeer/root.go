@@ -55,6 +55,7 @@ func execute(ctx context.Context, args []string, stdin io.Reader, stdout, stderr
 	root.SetIn(stdin)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
+	addBuiltIns(root)
 	if len(args) == 0 {
 		root.SetOut(stderr)
 		_ = root.ExecuteContext(ctx) // prints the help

@@ -29,3 +29,17 @@ func TestVersionAndHelp(t *testing.T) {
 		assert.Empty(t, got.stderr)
 	}
 }
+
+func TestHelpTopicsAndShells(t *testing.T) {
+	for line, want := range map[string]string{
+		"help":                "Available Commands",
+		"help check":          "--save-facts",
+		"help bench put":      "--plot",
+		"help completion zsh": "compinit",
+		"completion bash":     "__start_multipeer",
+	} {
+		got := invoke(t, "", strings.Fields(line)...)
+		assert.Equal(t, exitOK, got.status, line)
+		assert.Contains(t, got.stdout, want, line)
+	}
+}

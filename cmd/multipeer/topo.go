@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -25,6 +26,9 @@ func (a *app) topoCommand() *cobra.Command {
   multipeer topo topo.xml --svg topo.svg`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := cmp.Or(checkVariables(), checkOutput("svg", svg)); err != nil {
+				return err
+			}
 			m, err := a.machine(cmd.Context(), args)
 			if err != nil {
 				return err
@@ -32,7 +36,7 @@ func (a *app) topoCommand() *cobra.Command {
 			a.warnAll(m.Warnings)
 			if svg != "" {
 				if err := os.WriteFile(svg, diagram.SVG(m), 0o666); err != nil {
-					return err
+					return fmt.Errorf("--svg: %w", err)
 				}
 			}
 			return a.result(m, func(p *ui.Printer) { printMachine(p, m) })
