@@ -30,6 +30,8 @@ from ._team import Team
 from ._transport import Transport
 from ._window import Array, Window
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Array",
     "BadArgumentError",

@@ -10,23 +10,23 @@ from ._waiting import nanoseconds
 
 
 class Config(TypedDict, total=False):
-    """The fields of Go's transport.Config. All other settings come from MULTIPEER_* variables."""
+    """The common settings, of which None means the default. Others come from MULTIPEER_*."""
 
-    device_kind: Literal["auto", "cuda", "host"]
-    gpu: int | str
+    device_kind: Literal["auto", "cuda", "host"] | None
+    gpu: int | str | None
     """An ordinal or a UUID. By default the local rank chooses."""
-    transport: Literal["auto", "nvl", "ibgda", "verbs", "tcp"]
-    timeout: float
+    transport: Literal["auto", "nvl", "ibgda", "verbs", "tcp"] | None
+    timeout: float | None
     """Seconds for set-up, and of silence after which a rank is lost."""
-    wait_timeout: float
+    wait_timeout: float | None
     """Seconds for a wait on a live peer, or math.inf."""
-    staging_bytes: int
-    channels: int
-    signals: int
-    barriers: int
-    queue_mapped: bool
-    peers: Sequence[int]
-    spare_peers: int
+    staging_bytes: int | None
+    channels: int | None
+    signals: int | None
+    barriers: int | None
+    queue_mapped: bool | None
+    peers: Sequence[int] | None
+    spare_peers: int | None
 
 
 def int_array(numbers: Sequence[int]) -> "ctypes.Array[ctypes.c_int]":
@@ -34,14 +34,14 @@ def int_array(numbers: Sequence[int]) -> "ctypes.Array[ctypes.c_int]":
 
 
 def to_struct(config: Config) -> _abi.Config:
-    fields: dict[str, Any] = dict(config)
-    if unknown := sorted(fields.keys() - Config.__annotations__.keys()):
+    if unknown := sorted(config.keys() - Config.__annotations__.keys()):
         known = ", ".join(Config.__annotations__)
         raise BadArgumentError(f"there is no setting {unknown[0]!r}: use {known}")
+    fields: dict[str, Any] = {name: value for name, value in config.items() if value is not None}
     for name in fields.keys() & {"device_kind", "gpu", "transport"}:
         fields[name] = str(fields[name]).encode()
     for name in fields.keys() & {"timeout", "wait_timeout"}:
         fields[f"{name}_ns"] = nanoseconds(fields.pop(name))
-    if "peers" in config:
-        fields.update(peers=int_array(config["peers"]), peer_count=len(config["peers"]))
+    if "peers" in fields:
+        fields.update(peers=int_array(fields["peers"]), peer_count=len(fields["peers"]))
     return _abi.Config(**fields)

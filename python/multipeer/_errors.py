@@ -11,7 +11,7 @@ class Error(Exception):
 
 
 class BadArgumentError(Error, ValueError):
-    """An argument was refused, and nothing was done."""
+    """An argument or setting was refused, and nothing was done."""
 
 
 class ClosedError(Error):

@@ -79,8 +79,8 @@ class Transport:
         """
         torch, dist = map(importlib.import_module, ("torch", "torch.distributed"))
         rank, size = dist.get_rank(group), dist.get_world_size(group)
-        if torch.cuda.is_initialized():
-            config.setdefault("gpu", torch.cuda.current_device())
+        if config.get("gpu") is None and torch.cuda.is_initialized():
+            config["gpu"] = torch.cuda.current_device()
 
         def all_gather(mine: bytes) -> list[bytes]:
             pieces = [b""] * size

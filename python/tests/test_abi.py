@@ -1,6 +1,7 @@
 """The package's copies of what multipeer.h declares, compared by the C compiler."""
 
 import ctypes
+import importlib.metadata
 import re
 import subprocess
 from pathlib import Path
@@ -49,6 +50,12 @@ def test_structs_and_constants_match_the_header():
     lines = ["#include <multipeer.h>", *(f'_Static_assert({c}, "{c}");' for c in claims())]
     command = ["cc", "-fsyntax-only", "-I", multipeer.include_dir(), "-x", "c", "-"]
     subprocess.run(command, input="\n".join(lines), text=True, check=True)
+
+
+def test_version_is_that_of_the_header_and_the_wheel():
+    header = Path(multipeer.include_dir(), "multipeer.h").read_text()
+    version = ".".join(re.findall(r"#define MP_VERSION_[A-Z]+ (\d+)", header))
+    assert multipeer.__version__ == version == importlib.metadata.version("multipeer")
 
 
 def test_statuses_match_the_header():

@@ -6,6 +6,7 @@ import pytest
 from rig import PATIENCE, alone, job
 
 import multipeer
+from multipeer import _config
 
 
 @pytest.mark.parametrize("transport", ["nvl", "tcp"])
@@ -63,8 +64,8 @@ def test_teams():
         ({"channels": 1 << 32}, multipeer.BadArgumentError, "channels is out of range"),
         ({"staging_bytes": -1}, multipeer.BadArgumentError, "staging_bytes is out of range"),
         ({"timeout": math.nan}, multipeer.BadArgumentError, "a timeout of nan"),
-        ({"channels": 5000}, multipeer.Error, "5000"),
-        ({"transport": "pigeon"}, multipeer.Error, "pigeon"),
+        ({"channels": 5000}, multipeer.BadArgumentError, "5000"),
+        ({"transport": "pigeon"}, multipeer.BadArgumentError, "pigeon"),
     ],
 )
 def test_refuses_a_bad_setting(config, error, words):
@@ -72,10 +73,18 @@ def test_refuses_a_bad_setting(config, error, words):
         alone(**config)
 
 
+def test_none_means_the_default(monkeypatch):
+    monkeypatch.setenv("MULTIPEER_DEVICE", "host")
+    config = dict.fromkeys(multipeer.Config.__annotations__)
+    assert bytes(_config.to_struct(config)) == bytes(_config.to_struct({}))
+    with multipeer.Transport.from_all_gather(0, 1, lambda mine: [mine], **config) as t:
+        assert t.channels == 16
+
+
 def test_reads_variables_that_were_set_after_loading(monkeypatch):
     alone().close()
     monkeypatch.setenv("MULTIPEER_P2P", "perhaps")
-    with pytest.raises(multipeer.Error, match="MULTIPEER_P2P"):
+    with pytest.raises(multipeer.BadArgumentError, match="MULTIPEER_P2P"):
         alone()
     monkeypatch.delenv("MULTIPEER_P2P")
     alone().close()
