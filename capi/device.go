@@ -140,6 +140,9 @@ func mp_stream_launch(s C.mp_stream, k C.mp_kernel, config *C.const_launch_confi
 		c, sizes := growable("mp_launch_config", config), array("sizes", sizes, int(count))
 		var raw []any
 		for i, arg := range array("arguments", args, int(count)) {
+			if sizes[i] == 0 {
+				refuse("argument %d has no bytes", i+1)
+			}
 			raw = append(raw, rawArg(hostBytes("bytes of an argument", unsafe.Pointer(arg), sizes[i])))
 		}
 		launch := device.LaunchConfig{Grid: dim3(c.grid), Block: dim3(c.block), SharedMemory: int(c.shared_memory), Resident: c.resident != 0}

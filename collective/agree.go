@@ -62,7 +62,7 @@ func agreedLanes(team *transport.Team, offers []offer) (int, error) {
 		case theirs.Team != mine.Team:
 			return 0, badarg.Errorf("its team has rank %d, which gave another team; all members must give the same", rank)
 		case theirs.Blocks != mine.Blocks:
-			return 0, badarg.Errorf("its Options.Blocks is %d and rank %d's is %d; all members must give the same", mine.Blocks, rank, theirs.Blocks)
+			return 0, badarg.Errorf("its option blocks is %d and rank %d's is %d; all members must give the same", mine.Blocks, rank, theirs.Blocks)
 		default:
 			lanes = min(lanes, theirs.Lanes)
 		}
@@ -102,7 +102,7 @@ func gather[T any](ctx context.Context, t *transport.MultiPeerTransport, mine T,
 		var in message
 		switch err := json.Unmarshal(gathered[rank], &in); {
 		case err != nil || in.Value == nil:
-			return nil, fmt.Errorf("rank %d is making another call; every rank of the job must call collective.New", rank)
+			return nil, fmt.Errorf("rank %d is making another call; every rank of the job must make the same one", rank)
 		case in.Failure != "":
 			return nil, &gatherError{text: fmt.Sprintf("rank %d: %s", rank, in.Failure), own: failure}
 		}

@@ -88,7 +88,7 @@ func (c *Communicator) open(ctx context.Context, o Options) error {
 func (c *Communicator) prepare(ctx context.Context, o Options) (mine offer, err error) {
 	t := c.team.Transport()
 	if o.Blocks < 0 || o.Blocks > maxBlocks {
-		return mine, badarg.Errorf("Options.Blocks is %d; use 1 to %d, or 0 for the default", o.Blocks, maxBlocks)
+		return mine, badarg.Errorf("the option blocks is %d; use 1 to %d, or 0 for the default", o.Blocks, maxBlocks)
 	}
 	if _, err := c.team.DeviceHandle(); err != nil {
 		return mine, err

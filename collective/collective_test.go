@@ -27,14 +27,14 @@ func TestNewFailsOnAllRanksAndLeavesTheTransportWorking(t *testing.T) {
 		require.ErrorContains(r, err, "the team of itself alone")
 
 		_, err = New(r.Ctx, world, Options{Blocks: []int{1, 1, maxBlocks + 1}[r.Rank]})
-		require.ErrorContains(r, err, "rank 2: Options.Blocks is 1025")
+		require.ErrorContains(r, err, "rank 2: the option blocks is 1025")
 		require.Equal(r, r.Rank == 2, errors.Is(err, device.ErrBadArgument), "only on the rank that gave it")
 
 		_, err = New(r.Ctx, world, Options{Blocks: -1})
 		require.ErrorIs(r, err, device.ErrBadArgument, "also where a lower rank is named")
 
 		_, err = New(r.Ctx, world, Options{Blocks: []int{1, 2, 1}[r.Rank]})
-		require.ErrorContains(r, err, "rank 0: its Options.Blocks is 1 and rank 1's is 2")
+		require.ErrorContains(r, err, "rank 0: its option blocks is 1 and rank 1's is 2")
 		require.ErrorIs(r, err, device.ErrBadArgument)
 
 		team, err := world.Subset([][]int{{0}, {1, 2}, {2, 1}}[r.Rank])

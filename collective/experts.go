@@ -83,7 +83,7 @@ var expertKernels = [...]string{countChoices: "count", route: "route", dispatch:
 // rank is an error on all. The members of a team must give the same options.
 func NewExperts(ctx context.Context, c *Communicator, o ExpertOptions) (*Experts, error) {
 	if c == nil {
-		return nil, badarg.Errorf("NewExperts needs a communicator")
+		return nil, badarg.Errorf("the experts need a communicator")
 	}
 	e := &Experts{comm: c}
 	if err := e.open(ctx, o); err != nil {
@@ -104,7 +104,7 @@ func (e *Experts) open(ctx context.Context, o ExpertOptions) (err error) {
 	}
 	for member := range team.Size() {
 		if rank := team.ToWorld(member); options[rank] != e.options {
-			err = badarg.Errorf("its options are %+v and rank %d's are %+v; all members must give the same", e.options, rank, options[rank])
+			err = badarg.Errorf("its options are (%s) and rank %d's are (%s); all members must give the same", e.options.words(), rank, options[rank].words())
 		}
 	}
 	parts := e.options.lay(team.Size(), e.networked())
@@ -169,7 +169,7 @@ func (e *Experts) Dispatch(s *device.Stream, tokens Place, count int, ids, weigh
 	switch {
 	case err != nil:
 	case count > e.options.Tokens:
-		err = badarg.Errorf("there are %d tokens, and ExpertOptions.Tokens is %d", count, e.options.Tokens)
+		err = badarg.Errorf("there are %d tokens, and the option tokens allows %d", count, e.options.Tokens)
 	case tokens.Offset%octetBytes != 0:
 		err = badarg.Errorf("the input's offset, %d, must be a multiple of %d", tokens.Offset, octetBytes)
 	case count > 0 && (ids == 0 || weights == 0 || ids%8 != 0 || weights%4 != 0):

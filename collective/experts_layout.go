@@ -1,6 +1,7 @@
 package collective
 
 import (
+	"fmt"
 	"math"
 	"structs"
 
@@ -62,23 +63,27 @@ func (o ExpertOptions) resolved(members int) (ExpertOptions, error) {
 		name        string
 		value, most int
 	}{
-		{"Experts", o.Experts, 1 << 16},
-		{"TopK", o.TopK, 64},
-		{"Hidden", o.Hidden, 1 << 17},
-		{"Tokens", o.Tokens, min(1<<17, math.MaxInt32/members/max(o.TopK, 1))},
-		{"Capacity", o.Capacity, math.MaxInt32 / max(o.Hidden/8, o.TopK, 1)},
+		{"experts", o.Experts, 1 << 16},
+		{"top-k", o.TopK, 64},
+		{"hidden", o.Hidden, 1 << 17},
+		{"tokens", o.Tokens, min(1<<17, math.MaxInt32/members/max(o.TopK, 1))},
+		{"capacity", o.Capacity, math.MaxInt32 / max(o.Hidden/8, o.TopK, 1)},
 	} {
 		if limit.value < 1 || limit.value > limit.most {
-			return o, badarg.Errorf("ExpertOptions.%s is %d; use 1 to %d", limit.name, limit.value, limit.most)
+			return o, badarg.Errorf("the option %s is %d; use 1 to %d", limit.name, limit.value, limit.most)
 		}
 	}
 	if o.Hidden%8 != 0 {
-		return o, badarg.Errorf("ExpertOptions.Hidden is %d; use a multiple of 8", o.Hidden)
+		return o, badarg.Errorf("the option hidden is %d; use a multiple of 8", o.Hidden)
 	}
 	if members > math.MaxInt16 {
 		return o, badarg.Errorf("the team has %d members, and the limit is %d", members, math.MaxInt16)
 	}
 	return o, nil
+}
+
+func (o *ExpertOptions) words() string {
+	return fmt.Sprintf("experts %d, top-k %d, hidden %d, tokens %d, capacity %d", o.Experts, o.TopK, o.Hidden, o.Tokens, o.Capacity)
 }
 
 func (o *ExpertOptions) rowBytes() int { return 2 * o.Hidden }

@@ -287,10 +287,10 @@ func TestBadExpertArgumentsAreNamed(t *testing.T) {
 			spoil func(*collective.ExpertOptions)
 			want  string
 		}{
-			{func(o *collective.ExpertOptions) { o.Hidden = 12 }, "rank 1: ExpertOptions.Hidden is 12; use a multiple of 8"},
-			{func(o *collective.ExpertOptions) { o.TopK = 0 }, "rank 1: ExpertOptions.TopK is 0"},
-			{func(o *collective.ExpertOptions) { o.Capacity = -1 }, "rank 1: ExpertOptions.Capacity is -1"},
-			{func(o *collective.ExpertOptions) { o.Experts = 4 }, "all members must give the same"},
+			{func(o *collective.ExpertOptions) { o.Hidden = 12 }, "rank 1: the option hidden is 12; use a multiple of 8"},
+			{func(o *collective.ExpertOptions) { o.TopK = 0 }, "rank 1: the option top-k is 0"},
+			{func(o *collective.ExpertOptions) { o.Capacity = -1 }, "rank 1: the option capacity is -1"},
+			{func(o *collective.ExpertOptions) { o.Experts = 4 }, "rank 1's are (experts 4, top-k "},
 		} {
 			o := good
 			if r.Rank == 1 {
@@ -303,7 +303,7 @@ func TestBadExpertArgumentsAreNamed(t *testing.T) {
 			}
 		}
 		start := collective.Place{Window: g.tokens.Window}
-		require.ErrorContains(r, g.experts.Dispatch(g.stream, start, 5, g.ids, g.weights), "ExpertOptions.Tokens is 4")
+		require.ErrorContains(r, g.experts.Dispatch(g.stream, start, 5, g.ids, g.weights), "the option tokens allows 4")
 		require.ErrorContains(r, g.experts.Dispatch(g.stream, g.tokens, 5, g.ids, g.weights), "does not fit")
 		require.ErrorContains(r, g.experts.Dispatch(g.stream, start, 1, 0, g.weights), "ids and weights")
 		require.ErrorContains(r, g.experts.Combine(g.stream, g.sums.Add(2)), "a multiple of 16")

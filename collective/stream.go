@@ -98,11 +98,11 @@ func (c *Communicator) allToAllV(s *device.Stream, dst, src Place, counts Counts
 func (n *Counts) check(members int) error {
 	switch {
 	case n.Send == 0 || n.Received == 0 || (n.Send|n.Received)%8 != 0 || n.Status%4 != 0:
-		return badarg.Errorf("Counts.Send and Counts.Received must be set, and all its addresses aligned")
+		return badarg.Errorf("the counts to send and those received must be set, and they and the status aligned")
 	case n.Send < n.Received.Add(8*members) && n.Received < n.Send.Add(8*members):
-		return badarg.Errorf("Counts.Send and Counts.Received overlap")
+		return badarg.Errorf("the counts to send and those received overlap")
 	case n.ElementBytes < 1:
-		return badarg.Errorf("Counts.ElementBytes is %d; it must be at least 1", n.ElementBytes)
+		return badarg.Errorf("an element has %d bytes; it must have at least 1", n.ElementBytes)
 	}
 	return nil
 }

@@ -117,8 +117,8 @@ func TestBadCountsAreRefused(t *testing.T) {
 		for want, spoil := range map[string]func(*Counts){
 			"must be set":         func(c *Counts) { c.Received = 0 },
 			"aligned":             func(c *Counts) { c.Send += 4 },
-			"Received overlap":    func(c *Counts) { c.Received = c.Send + 8 },
-			"ElementBytes is 0":   func(c *Counts) { c.ElementBytes = 0 },
+			"received overlap":    func(c *Counts) { c.Received = c.Send + 8 },
+			"element has 0 bytes": func(c *Counts) { c.ElementBytes = 0 },
 			"does not fit":        func(c *Counts) { c.Capacity++ },
 			"1 x -1 elements of ": func(c *Counts) { c.Capacity = -1 },
 		} {

@@ -44,7 +44,7 @@ func (s *Stream) LaunchWith(k *Kernel, c LaunchConfig, args ...any) error {
 
 func (s *Stream) launch(k *Kernel, c LaunchConfig, args []any) (err error) {
 	if k.module.parent != s.res.parent {
-		return badarg.Errorf("it was loaded on another Device than the stream's")
+		return badarg.Errorf("it was loaded on another device than the stream's")
 	}
 	l := driver.Launch{SharedMemory: c.SharedMemory}
 	if l.Grid, err = c.Grid.check("grid", Dim3{math.MaxInt32, math.MaxUint16, math.MaxUint16}); err != nil {
@@ -99,7 +99,11 @@ func (k *Kernel) checkArgs(args []any, sizes []int) error {
 	for want[i] == sizes[i] {
 		i++
 	}
-	return badarg.Errorf("argument %d (%T) has %d bytes, but the parameter has %d", i+1, args[i], sizes[i], want[i])
+	which := fmt.Sprint("argument ", i+1)
+	if _, raw := args[i].(interface{ KernelArg() []byte }); !raw { // as all from C and Python are
+		which += fmt.Sprintf(" (%T)", args[i])
+	}
+	return badarg.Errorf("%s has %d bytes, but the parameter has %d; give a value of the parameter's size", which, sizes[i], want[i])
 }
 
 func (k *Kernel) checkResident(l driver.Launch) error {

@@ -36,6 +36,7 @@ func TestBadLaunches(t *testing.T) {
 		one := uint32(1)
 		r.refuses(s.Launch(add, 1, 1, counter), "launching add: got 1 arguments, but it takes 2")
 		r.refuses(s.Launch(add, 1, 1, counter, 1), "argument 2 (int) has 8 bytes, but the parameter has 4")
+		r.refuses(s.Launch(add, 1, 1, counter, rawArg{1}), "argument 2 has 1 bytes, but the parameter has 4; give a value of")
 		r.refuses(s.Launch(add, 1, 1, &one, one), "argument 1: a *uint32 refers to Go's memory")
 		r.refuses(s.Launch(add, 1, 1, struct{ S string }{}, one), "refers to Go's memory")
 		r.refuses(s.Launch(add, 1, 1, nil, one), "argument 1: it is nil")
@@ -49,7 +50,7 @@ func TestBadLaunches(t *testing.T) {
 		r.refuses(s.LaunchWith(add, config, counter, one), "a block of 4096 threads")
 		config.Block.Y, config.SharedMemory = 1, r.dev.Info().MaxSharedMemory+1
 		r.refuses(s.LaunchWith(add, config, counter, one), "bytes of shared memory")
-		r.refuses(must(r.open().NewStream())(r).Launch(add, 1, 1, counter, one), "another Device")
+		r.refuses(must(r.open().NewStream())(r).Launch(add, 1, 1, counter, one), "another device")
 		_, err := r.module.Kernel("ad")
 		r.refuses(err, `no kernel "ad" among [add echo hold locate nothing relay reverse store_seven sum]`)
 
@@ -129,7 +130,7 @@ func TestCompile(t *testing.T) {
 		r.fails(err, "oops")
 		assert.Regexp(r, `my file.cu[:(]2`, err)
 		_, err = r.dev.Compile(r.ctx, device.Source{Text: "\x7fELF\x00"})
-		r.refuses(err, "pass compiled code to Load")
+		r.refuses(err, "compiled code can only be loaded")
 		_, err = r.dev.Compile(r.ctx, device.Source{Defines: map[string]string{"-o x": ""}})
 		r.refuses(err, "must be an identifier")
 		_, err = r.dev.Load([]byte(kernelsText))

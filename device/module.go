@@ -81,7 +81,7 @@ func (s Source) resolve() (driver.Source, error) {
 	const byteOrderMark = "\ufeff"
 	src := driver.Source{Name: s.Name, Text: strings.TrimPrefix(s.Text, byteOrderMark)}
 	if len(s.Text) > driver.MaxSourceBytes || strings.ContainsRune(s.Text+s.Name, 0) {
-		return src, badarg.Errorf("the source is not text of at most 64 MiB; pass compiled code to Load")
+		return src, badarg.Errorf("the source is not text of at most 64 MiB; compiled code can only be loaded")
 	}
 	for _, name := range slices.Sorted(maps.Keys(s.Defines)) {
 		if !macroName.MatchString(name) || strings.ContainsAny(s.Defines[name], "\x00\r\n") {

@@ -44,7 +44,7 @@ func (c *callContext) checkPeer(peer int) error {
 		return err
 	}
 	if world := c.team.ToWorld(peer); !c.team.transport.Connected(world) {
-		return fmt.Errorf("rank %d is not connected: list it in Config.Peers, or call Connect", world)
+		return fmt.Errorf("rank %d is not connected: connect it, or list it among the peers in the config", world)
 	}
 	return nil
 }

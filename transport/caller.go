@@ -13,7 +13,7 @@ import (
 	"github.com/multipeer/multipeer/internal/layout"
 )
 
-var errCallsOff = errors.New("host and stream calls are off: call EnableCalls on all ranks first")
+var errCallsOff = errors.New("host and stream calls are off: enable calls on the transport first, on all ranks")
 
 // EnableCalls loads the kernels behind [Team.Enqueue] and [Team.Do]. It is collective, and a second call
 // only waits for the other ranks.
@@ -25,7 +25,7 @@ func (t *MultiPeerTransport) EnableCalls(ctx context.Context) error {
 		if _, err := t.ready(); err != nil {
 			return err
 		}
-		if err := t.job.Plane.Agree(ctx, "EnableCalls", t.caller.load(t.job.Device)); err != nil {
+		if err := t.job.Plane.Agree(ctx, "enable calls", t.caller.load(t.job.Device)); err != nil {
 			return err
 		}
 		t.caller.gate.Lock()
@@ -49,7 +49,7 @@ func (tm *Team) Enqueue(stream *device.Stream, calls ...Call) error {
 		return err
 	}
 	if stream == nil || stream.Device() != t.job.Device {
-		return badarg.Errorf("rank %d: calls need a stream of the transport's Device: see NewStream and WrapStream", t.job.Rank)
+		return badarg.Errorf("rank %d: calls need a stream that was made or wrapped on the transport's device", t.job.Rank)
 	}
 	for i, queue := range work {
 		if err := queue(stream); err != nil {
@@ -109,7 +109,7 @@ func (tm *Team) prepare(list []Call) (work []queuing, err error) {
 }
 
 func (t *MultiPeerTransport) callError(call Call, err error) error {
-	return fmt.Errorf("rank %d: %T: %w", t.job.Rank, call, err)
+	return fmt.Errorf("rank %d: cannot queue the %s: %w", t.job.Rank, call.name(), err)
 }
 
 // A caller is what a rank needs for host and stream calls.

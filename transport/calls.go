@@ -14,6 +14,8 @@ import (
 type Call interface {
 	// prepare fails only for the call's arguments.
 	prepare(*callContext) (queuing, error)
+	// name is for errors, which callers read in C and Python too.
+	name() string
 }
 
 // Put copies from this rank's part of Src to the peer's part of Dst. When it is done the source may be
@@ -97,6 +99,17 @@ type Flush struct{}
 // Barrier waits until every member has reached the barrier of this ID. All that they did before on
 // their streams, their puts included, is then visible to each.
 type Barrier struct{ ID int }
+
+func (Put) name() string      { return "put" }
+func (Get) name() string      { return "get" }
+func (Signal) name() string   { return "signal" }
+func (Wait) name() string     { return "wait" }
+func (Consume) name() string  { return "consume" }
+func (Send) name() string     { return "send" }
+func (Recv) name() string     { return "recv" }
+func (SendRecv) name() string { return "send-recv" }
+func (Flush) name() string    { return "flush" }
+func (Barrier) name() string  { return "barrier" }
 
 func (p Put) prepare(c *callContext) (queuing, error) {
 	if err := c.checkMove(p); err != nil {

@@ -18,7 +18,7 @@ func (t *MultiPeerTransport) AllGather(ctx context.Context, mine []byte) (all []
 		if len(mine) > control.MaxBytes {
 			tooLong = badarg.Errorf("%d bytes are over the limit of %d", len(mine), control.MaxBytes)
 		}
-		all, err = t.job.Plane.AllGather(ctx, "AllGather", mine, tooLong)
+		all, err = t.job.Plane.AllGather(ctx, "all-gather", mine, tooLong)
 		return err
 	})
 	return all, err

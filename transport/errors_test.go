@@ -79,7 +79,7 @@ func TestRefusedArgumentsMatchTheSentinel(t *testing.T) {
 			"too many survivors": shrinkErr,
 			"too much to gather": errorOf(tr.AllGather(r.Ctx, make([]byte, 17<<20))),
 		} {
-			assert.ErrorIs(r, err, device.ErrBadArgument, what)
+			require.ErrorIs(r, err, device.ErrBadArgument, what)
 		}
 
 		_, err = tr.NewWindow(r.Ctx, 64*r.Rank)

@@ -36,7 +36,7 @@ type heap struct {
 // the others have zeroed their parts.
 func (h *heap) allocate(ctx context.Context, bytes int) (*Window, error) {
 	s, room, err := h.reserve(bytes)
-	sizes, err := control.Gather(ctx, h.transport.job.Plane, "NewWindow", bytes, err)
+	sizes, err := control.Gather(ctx, h.transport.job.Plane, "new window", bytes, err)
 	if err == nil {
 		err = sameSize(sizes, func(size *int) int { return *size })
 	}

@@ -46,7 +46,7 @@ func (t *MultiPeerTransport) bindWindow(ctx context.Context, bytes int) (*Window
 	if err != nil {
 		return nil, err
 	}
-	s, err := t.newSegment(ctx, "NewMulticastWindow", bytes, func() (subtransport.Memory, error) { return memory, nil })
+	s, err := t.newSegment(ctx, "new multicast window", bytes, func() (subtransport.Memory, error) { return memory, nil })
 	if err != nil {
 		return nil, err
 	}

@@ -22,7 +22,7 @@ import (
 
 var (
 	// ErrNotExchanged is the error of a call that needs connected peers, before Exchange.
-	ErrNotExchanged = errors.New("the transport is not connected yet: call Exchange on all ranks first")
+	ErrNotExchanged = errors.New("the transport is not connected yet: all ranks must exchange first")
 	// ErrClosed is the error of a call after Close, unless the transport had already failed.
 	ErrClosed = errors.New("the transport is closed")
 )

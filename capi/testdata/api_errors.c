@@ -77,7 +77,7 @@ static void test_structs_of_other_versions(void) {
   EXPECT(mp_transport_channels(t) == 16);
 
   char handle[MP_HANDLE_BYTES];
-  FAILS(mp_transport_device_handle(t, handle, sizeof handle), MP_NOT_EXCHANGED, "");
+  FAILS(mp_transport_device_handle(t, handle, sizeof handle), MP_NOT_EXCHANGED, "must exchange");
   OK(mp_transport_close(t));
   OK(mp_bootstrap_close(b));
 }
@@ -97,6 +97,8 @@ static void test_objects(void) {
   FAILS(mp_window_handle(window, NULL, MP_WINDOW_BYTES), MP_BAD_ARGUMENT, "0x0");
   FAILS(mp_window_slice(window, 0, (size_t)-1, &(mp_window){0}), MP_BAD_ARGUMENT, "negative");
   FAILS(mp_stream_wrap(t, 0, &(mp_stream){0}), MP_NOT_SUPPORTED, "host device");
+  FAILS(mp_window_slice(window, 3, 16, &(mp_window){0}), MP_BAD_ARGUMENT, "offset 3");
+  FAILS(mp_transport_new_window(MP_BACKGROUND, t, 0, &(mp_window){0}), MP_BAD_ARGUMENT, "0 bytes");
   EXPECT(!mp_window_peer_ptr(window, 1) && mp_window_size(slice) == 16);
 
   OK(mp_window_free(MP_BACKGROUND, window));

@@ -42,6 +42,17 @@ def _by_value(role: str, arg: Any) -> bytes:
         raise TypeError(f"{role} is of type {type(arg).__name__}, which no kernel takes") from None
 
 
+def _remedy(refusal: str, args: Sequence[Any]) -> str:
+    """Says how to narrow a number that was too wide. Only the library knows the parameters."""
+    for number, arg in enumerate(args, 1):
+        if isinstance(arg, int | float) and f"argument {number} has 8 bytes" in refusal:
+            name = "int" if isinstance(arg, int) else "float"
+            return (
+                f", such as numpy.{name}32({arg}) or ctypes.c_{name}({arg}) for a kernel's {name}"
+            )
+    return ""
+
+
 class Kernel:
     """One `extern "C" __global__` function of a module."""
 
@@ -82,9 +93,13 @@ class Kernel:
             (ctypes.c_size_t * count)(*map(len, values)),
             count,
         )
-        self._rank.streams.queue(
-            stream, lambda s: lib.mp_stream_launch(s, self._id, *launch), *loose
-        )
+        try:
+            self._rank.streams.queue(
+                stream, lambda s: lib.mp_stream_launch(s, self._id, *launch), *loose
+            )
+        except BadArgumentError as refusal:
+            refusal.args = (f"{refusal}{_remedy(str(refusal), args)}",)
+            raise
 
 
 class Module:

@@ -64,7 +64,7 @@ def test_a_stream_holds_its_arrays_until_it_is_idle():
 
 def test_refuses_bad_calls_and_goes_on():
     with alone() as t, alone() as stranger:
-        with pytest.raises(multipeer.Error, match="EnableCalls"):
+        with pytest.raises(multipeer.Error, match="enable calls"):
             t.world.flush()
         t.enable_calls()
         world, x, loose = t.world, shared(t, np.zeros(8)), np.zeros(4)
@@ -80,8 +80,12 @@ def test_refuses_bad_calls_and_goes_on():
             (TypeError, "of type list", lambda: world.send(0, [1, 2])),
             (TypeError, "of type str", lambda: world.flush(stream="main")),
             (multipeer.NotSupportedError, "CUDA stream", lambda: world.flush(stream=0)),
-            (multipeer.Error, "no peer 1", lambda: world.send(1, x)),
-            (multipeer.Error, "overlap", lambda: world.put(0, x[:4], x[2:6])),
+            (ValueError, "cannot queue the send: there is no peer 1", lambda: world.send(1, x)),
+            (ValueError, "no channel 99", lambda: world.put(0, x[:4], x[4:], channel=99)),
+            (ValueError, "new window: .* of 0 bytes", lambda: t.new_window(0)),
+            (ValueError, "offset 3", lambda: t.new_window(64).slice(3, 16)),
+            (ValueError, "rank 0 twice", lambda: world.subset([0, 0])),
+            (ValueError, "overlap", lambda: world.put(0, x[:4], x[2:6])),
         ]:
             with pytest.raises(error, match=words):
                 call()
@@ -106,8 +110,12 @@ def test_a_kernel_takes_each_kind_of_argument(tmp_path):
         note.launch((1, 2), 9, *args)
         assert list(out) == [48, -5, 0.25, 6, 1.5, 1, 1, 2, 103]
 
-        with pytest.raises(multipeer.Error, match="argument 5"):
+        with pytest.raises(ValueError, match=r"argument 5 has 8 bytes.*numpy\.int32\(6\)"):
             note.launch(1, 9, *args[:4], 6, *args[5:])
+        with pytest.raises(ValueError, match=r"argument 6 has 8 bytes.*ctypes\.c_float\(1.5\)"):
+            note.launch(1, 9, *args[:5], 1.5, *args[6:])
+        with pytest.raises(ValueError, match=r"^argument 1 has no bytes$"):
+            note.launch(1, 9, b"", *args[1:])
         with pytest.raises(TypeError, match="argument 1 is of type str"):
             note.launch(1, 9, "out", *args[1:])
         with pytest.raises(multipeer.NotResidentError):

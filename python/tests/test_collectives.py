@@ -107,7 +107,7 @@ def test_refuses_arrays_that_do_not_fit_the_call():
             ("no 2 equal pieces", lambda: comm.all_to_all(x[:3])),
             ("the root is 2", lambda: comm.broadcast(x, root=2)),
         ]:
-            with pytest.raises(multipeer.Error, match=words):
+            with pytest.raises(multipeer.BadArgumentError, match=words):
                 call()
         comm.barrier()
 
@@ -150,6 +150,8 @@ def test_experts(transport):
 def test_experts_refuse_what_does_not_fit():
     with alone() as t:
         comm = multipeer.Communicator(t.world)
+        with pytest.raises(multipeer.BadArgumentError, match="the option hidden is 7"):
+            multipeer.Experts(comm, experts=2, top_k=1, hidden=7, tokens=4)
         layer = multipeer.Experts(comm, experts=2, top_k=1, hidden=8, tokens=4, capacity=3)
         tokens, out = shared(t, np.zeros((4, 8), "uint16")), np.zeros((3, 8), "uint16")
         ids, weights = np.zeros(4, "int64"), np.ones(4, "float32")

@@ -108,9 +108,9 @@ def test_a_registered_array_is_held_until_its_window_is_freed():
 
 def test_a_refused_window_leaves_the_transport_working():
     def body(t):
-        with pytest.raises(multipeer.Error, match="size"):
+        with pytest.raises(multipeer.BadArgumentError, match="size"):
             t.new_window(64 + t.rank)
-        with pytest.raises(multipeer.Error, match="multiple of 16"):
+        with pytest.raises(multipeer.BadArgumentError, match="multiple of 16"):
             t.register(np.zeros(64, "uint8")[1:])
         with pytest.raises(multipeer.BadArgumentError, match="out of range"):
             t.new_window(-1)
