@@ -188,7 +188,7 @@ func TestBadCallsAreRefusedAndQueueNothing(t *testing.T) {
 		other := r.New(r.Config())
 		require.ErrorIs(r, other.EnableCalls(r.Ctx), transport.ErrNotExchanged)
 		require.NoError(r, other.Exchange(r.Ctx))
-		require.ErrorContains(r, other.World().Do(r.Ctx, transport.Flush{}), "call EnableCalls")
+		require.ErrorContains(r, other.World().Do(r.Ctx, transport.Flush{}), "enable calls")
 
 		g, me := newCallRig(r, 64), r.Rank
 		freed := newWindow(r, g.tr, 64)
@@ -196,9 +196,9 @@ func TestBadCallsAreRefusedAndQueueNothing(t *testing.T) {
 		message := transport.Send{Peer: me, Buffer: g.src.Ptr(), Bytes: 8}
 		for want, call := range map[string]transport.Call{
 			"a call is nil":                           nil,
-			"transport.Put: there is no peer 3":       transport.Put{Peer: 3},
+			"the put: there is no peer 3":             transport.Put{Peer: 3},
 			"is not connected":                        transport.Get{Peer: g.next},
-			"transport.Barrier: rank":                 transport.Barrier{},
+			"the barrier: rank":                       transport.Barrier{},
 			"no barrier 256: use 0 to 255":            transport.Barrier{ID: 256},
 			"no channel 2: use 0 to 1":                transport.Signal{Peer: me, Channel: 2},
 			"no signal -1":                            transport.Consume{Peer: me, Slot: -1},
@@ -217,8 +217,8 @@ func TestBadCallsAreRefusedAndQueueNothing(t *testing.T) {
 		}
 		foreign, err := other.Device().NewStream()
 		require.NoError(r, err)
-		require.ErrorContains(r, g.world.Enqueue(foreign, transport.Flush{}), "a stream of the transport's Device")
-		require.ErrorContains(r, g.world.Enqueue(nil, transport.Flush{}), "a stream of the transport's Device")
+		require.ErrorContains(r, g.world.Enqueue(foreign, transport.Flush{}), "on the transport's device")
+		require.ErrorContains(r, g.world.Enqueue(nil, transport.Flush{}), "on the transport's device")
 		requireFilled(r, g.tr, g.dst, 0)
 		require.NoError(r, g.tr.Barrier(r.Ctx))
 		require.NoError(r, other.Barrier(r.Ctx))

@@ -154,6 +154,6 @@ func TestDifferentCollectivesAreAnError(t *testing.T) {
 			_, err = tr.NewWindow(r.Ctx, 4096)
 		}
 		require.ErrorContains(r, err, `"Barrier"`)
-		require.ErrorContains(r, err, `"NewWindow"`)
+		require.ErrorContains(r, err, `"new window"`)
 	})
 }
