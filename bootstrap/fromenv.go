@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/multipeer/multipeer/internal/env"
 	"github.com/multipeer/multipeer/internal/mesh"
@@ -14,42 +13,22 @@ import (
 var ErrNoLauncher = errors.New("this process is not a rank of a job: start it with multipeer run, mpirun, srun or torchrun, " +
 	"or set MULTIPEER_RANK, MULTIPEER_SIZE and MULTIPEER_ADDR")
 
-// A launcher is one family of environment variables. A process's rank and size come from one alone.
-type launcher struct {
-	name    string
-	present func() bool
-	start   func(ctx context.Context) (*connected, error)
-}
-
-// launchers is ordered from the innermost outwards: a process inherits the variables of every launcher
-// above it, and belongs to the last one that ran.
-var launchers = []launcher{
-	{"MULTIPEER_*", func() bool { return env.Rank.IsSet() || env.Size.IsSet() }, startByHand},
-	{"torchrun", underTorchrun, startTorch},
-	// With LOCAL_RANK these variables were set for each process, by a launcher or a wrapper script.
-	{"RANK and WORLD_SIZE", func() bool { return hasTorchVariables() && torchLocalRank.IsSet() && torchHost.IsSet() }, startTorch},
-	{"Open MPI", underOpenMPI, startOpenMPI},
-	{"Hydra", underHydra, startHydra},
-	{"PMIx", pmixRank.IsSet, startPMIx},
-	{"PMI", pmiFD.IsSet, startOtherPMI},
-	// Without it they may describe a whole pod, in which mpirun then ran.
-	{"RANK and WORLD_SIZE", func() bool { return hasTorchVariables() && (torchHost.IsSet() || !underSrun()) }, startTorch},
-	{"srun", underSrun, startSrun},
-}
-
-func detect() (launcher, bool) {
-	i := slices.IndexFunc(launchers, func(l launcher) bool { return l.present() })
-	if i < 0 {
-		return launcher{}, false
-	}
-	return launchers[i], true
+var starts = map[env.Launcher]func(context.Context) (*connected, error){
+	env.ByHand:    startByHand,
+	env.Torchrun:  startTorch,
+	env.LikeTorch: startTorch,
+	env.OpenMPI:   startOpenMPI,
+	env.Hydra:     startHydra,
+	env.PMIx:      startPMIx,
+	env.PMI:       startOtherPMI,
+	env.Srun:      startSrun,
 }
 
 // Launched reports whether a launcher started this process as a rank, so that [FromEnv] has a job to
 // find. It reads only the environment.
 func Launched() bool {
-	_, ok := detect()
-	return ok
+	launcher, _ := env.Detect()
+	return launcher != ""
 }
 
 // oneAtATime keeps the meetings of a process apart, and guards what it remembers of its launcher.
@@ -62,8 +41,8 @@ var oneAtATime = make(chan struct{}, 1)
 // It is collective, and returns by ctx's end or MULTIPEER_TIMEOUT, naming the ranks that are missing. It
 // may be called after MPI_Init, and more than once: each call gives an independent Bootstrap.
 func FromEnv(ctx context.Context) (Bootstrap, error) {
-	l, ok := detect()
-	if !ok {
+	launcher, _ := env.Detect()
+	if launcher == "" {
 		return nil, ErrNoLauncher
 	}
 	localRank, err := env.LocalRank.Int(unknown, 0, mesh.MaxSize-1)
@@ -76,9 +55,9 @@ func FromEnv(ctx context.Context) (Bootstrap, error) {
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
-	c, err := l.start(ctx)
+	c, err := starts[launcher](ctx)
 	if err != nil {
-		return nil, fmt.Errorf("cannot start under %s: %w", l.name, err)
+		return nil, fmt.Errorf("cannot start under %s: %w", launcher, err)
 	}
 	if localRank != unknown {
 		c.localRank = localRank
@@ -100,16 +79,8 @@ func readPlace(rank, size env.Var, localRank ...env.Var) (p place, err error) {
 	if p.rank, err = rank.Int(0, 0, p.size-1); err != nil {
 		return p, fmt.Errorf("%w, as %s is %d", err, size, p.size)
 	}
-	p.localRank, err = firstSet(localRank...).Int(unknown, 0, mesh.MaxSize-1)
+	p.localRank, err = env.FirstSet(localRank...).Int(unknown, 0, mesh.MaxSize-1)
 	return p, err
-}
-
-// firstSet returns the first variable that is set. If none is, the result reads as unset too.
-func firstSet(vars ...env.Var) env.Var {
-	if i := slices.IndexFunc(vars, env.Var.IsSet); i >= 0 {
-		return vars[i]
-	}
-	return ""
 }
 
 func startByHand(ctx context.Context) (*connected, error) {

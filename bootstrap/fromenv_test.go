@@ -10,6 +10,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/multipeer/multipeer/internal/env"
+
 	"github.com/multipeer/multipeer/internal/jobtest"
 )
 
@@ -41,8 +43,8 @@ func TestInnermostLauncherWins(t *testing.T) {
 		srunVariables + torchVariables + " MULTIPEER_RANK=0":     "MULTIPEER_*",
 	} {
 		setVariables(t, variables)
-		l, _ := detect()
-		assert.Equal(t, want, l.name, variables)
+		l, _ := env.Detect()
+		assert.Equal(t, want, string(l), variables)
 		assert.Equal(t, want != "", Launched(), variables)
 	}
 }

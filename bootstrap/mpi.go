@@ -12,30 +12,22 @@ import (
 )
 
 const (
-	pmixRank env.Var = "PMIX_RANK"
-
-	ompiRank      env.Var = "OMPI_COMM_WORLD_RANK"
 	ompiSize      env.Var = "OMPI_COMM_WORLD_SIZE"
 	ompiLocalRank env.Var = "OMPI_COMM_WORLD_LOCAL_RANK"
 
 	pmiFD   env.Var = "PMI_FD"
-	pmiPort env.Var = "PMI_PORT"
-	pmiRank env.Var = "PMI_RANK"
 	pmiSize env.Var = "PMI_SIZE"
 
 	hydraLocalRank env.Var = "MPI_LOCALRANKID"
 	hydraLocalSize env.Var = "MPI_LOCALNRANKS"
 )
 
-func underOpenMPI() bool { return ompiRank.IsSet() }
-func underHydra() bool   { return hydraLocalRank.IsSet() && (pmiFD.IsSet() || pmiPort.IsSet()) }
-
 func startOpenMPI(ctx context.Context) (*connected, error) {
 	c, err := startPMIx(ctx)
 	if !errors.Is(err, pmix.ErrNoLibrary) || !env.Addr.IsSet() {
 		return c, err
 	}
-	p, err := readPlace(ompiRank, ompiSize, ompiLocalRank)
+	p, err := readPlace(env.OpenMPIRank, ompiSize, ompiLocalRank)
 	if err != nil {
 		return nil, err
 	}
@@ -65,10 +57,10 @@ func startHydra(ctx context.Context) (*connected, error) {
 func startOtherPMI(ctx context.Context) (*connected, error) {
 	// Slurm takes one greeting on its socket, which also fixes whether it speaks PMI-1 or PMI-2. Where
 	// there is an MPI library, the socket is left to it.
-	if remembered == nil && underSrun() && mpi.Probe() != mpi.Absent {
+	if remembered == nil && env.UnderSrun() && mpi.Probe() != mpi.Absent {
 		return startSrun(ctx)
 	}
-	return startPMI(ctx, firstSet(slurmLocalRank, "FLUX_TASK_LOCAL_ID"), func(size int) bool {
+	return startPMI(ctx, env.FirstSet(slurmLocalRank, "FLUX_TASK_LOCAL_ID"), func(size int) bool {
 		counts, _ := slurmCounts()
 		return len(counts) == 1 && counts[0] == size
 	})
@@ -76,7 +68,7 @@ func startOtherPMI(ctx context.Context) (*connected, error) {
 
 func startPMI(ctx context.Context, localRank env.Var, oneHost func(size int) bool) (*connected, error) {
 	return startOnBoard(ctx, func(ctx context.Context) (board, place, error) {
-		p, err := readPlace(pmiRank, pmiSize, localRank)
+		p, err := readPlace(env.PMIRank, pmiSize, localRank)
 		if err != nil {
 			return nil, p, err
 		}

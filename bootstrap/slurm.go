@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"hash/fnv"
-	"strconv"
 	"strings"
 
 	"github.com/multipeer/multipeer/internal/env"
@@ -15,31 +14,17 @@ import (
 )
 
 const (
-	slurmRank      env.Var = "SLURM_PROCID"
 	slurmLocalRank env.Var = "SLURM_LOCALID"
 	slurmJob       env.Var = "SLURM_JOB_ID"
 	slurmPorts     env.Var = "SLURM_STEP_RESV_PORTS"
-	slurmTerminal  env.Var = "SLURM_PTY_PORT"
-
-	// firstSpecialStep starts the ids of the batch script and of salloc's shell.
-	firstSpecialStep = 0xfffffff0
 
 	// Derived ports lie below those that Linux hands out to outgoing connections.
 	firstDerivedPort, derivedPorts = 20000, 9000
 )
 
-func slurmStep() env.Var { return firstSet("SLURM_STEP_ID", "SLURM_STEPID") }
-
-// underSrun tells a task of a step from a batch script or an interactive shell, which also have a
-// SLURM_PROCID, and the size of a job whose other ranks nobody starts.
-func underSrun() bool {
-	step, err := strconv.ParseUint(slurmStep().Get(), 10, 32)
-	return slurmRank.IsSet() && err == nil && step < firstSpecialStep && !slurmTerminal.IsSet()
-}
-
 // slurmCounts returns the number of tasks on each node of the step, or nil if Slurm does not tell.
 func slurmCounts() ([]int, error) {
-	return env.Parse(firstSet("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"), nil, slurm.Counts)
+	return env.Parse(env.FirstSet("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"), nil, slurm.Counts)
 }
 
 func startSrun(ctx context.Context) (*connected, error) {
@@ -55,13 +40,13 @@ func readSrun() (p place, a address, err error) {
 	if p, err = readSrunPlace(); err != nil {
 		return p, a, err
 	}
-	job := slurmJob.Get() + "." + slurmStep().Get()
+	job := slurmJob.Get() + "." + env.SlurmStep().Get()
 	if env.Addr.IsSet() {
 		a, err = env.Parse(env.Addr, a, parseAddress)
 		a.job = job
 		return p, a, err
 	}
-	list := firstSet("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+	list := env.FirstSet("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
 	if !list.IsSet() {
 		return p, a, fmt.Errorf("SLURM_STEP_NODELIST is not set; give rank 0's host:port in %s", env.Addr)
 	}
@@ -82,9 +67,9 @@ func readSrun() (p place, a address, err error) {
 
 func readSrunPlace() (p place, err error) {
 	// The step's variables come first: the job's may describe a larger allocation.
-	size := firstSet("SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS", "SLURM_TASKS_PER_NODE")
+	size := env.FirstSet("SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS", "SLURM_TASKS_PER_NODE")
 	if !strings.HasSuffix(string(size), "PER_NODE") {
-		return readPlace(slurmRank, cmp.Or(size, "SLURM_STEP_NUM_TASKS"), slurmLocalRank)
+		return readPlace(env.SlurmRank, cmp.Or(size, "SLURM_STEP_NUM_TASKS"), slurmLocalRank)
 	}
 	counts, err := env.Parse(size, nil, slurm.Counts)
 	if err != nil {
@@ -93,7 +78,7 @@ func readSrunPlace() (p place, err error) {
 	for _, count := range counts {
 		p.size += count
 	}
-	if p.rank, err = slurmRank.Int(0, 0, p.size-1); err != nil {
+	if p.rank, err = env.SlurmRank.Int(0, 0, p.size-1); err != nil {
 		return p, err
 	}
 	p.localRank, err = slurmLocalRank.Int(unknown, 0, mesh.MaxSize-1)

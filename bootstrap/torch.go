@@ -17,7 +17,6 @@ import (
 )
 
 const (
-	torchRank       env.Var = "RANK"
 	torchSize       env.Var = "WORLD_SIZE"
 	torchLocalRank  env.Var = "LOCAL_RANK"
 	torchLocalSize  env.Var = "LOCAL_WORLD_SIZE"
@@ -33,14 +32,8 @@ const (
 	storePause      = 50 * time.Millisecond
 )
 
-func underTorchrun() bool {
-	return torchRank.IsSet() && (torchRunID.IsSet() || torchAgentStore.IsSet())
-}
-
-func hasTorchVariables() bool { return torchRank.IsSet() && torchSize.IsSet() }
-
 func startTorch(ctx context.Context) (*connected, error) {
-	p, err := readPlace(torchRank, torchSize, torchLocalRank)
+	p, err := readPlace(env.TorchRank, torchSize, torchLocalRank)
 	if err != nil {
 		return nil, err
 	}
