@@ -52,7 +52,7 @@ type Wait struct {
 // Compare says how a signal must compare with a value. Both are unsigned.
 type Compare int
 
-// The comparisons, of which the zero one is "greater or equal".
+// The comparisons, of which the zero one is "greater or equal". C and C++ give them the same numbers.
 const (
 	GE Compare = iota
 	LE
@@ -61,9 +61,6 @@ const (
 	EQ
 	NE
 )
-
-// deviceCompare holds the values of multipeer::Compare.
-var deviceCompare = map[Compare]int32{EQ: 0, NE: 1, LT: 2, LE: 3, GT: 4, GE: 5}
 
 // Consume waits until the peer has added Count more to a signal than has been consumed. The tally is in
 // device memory, so unlike a [Wait] it waits anew each time that a graph is replayed.
@@ -153,11 +150,10 @@ func (w Wait) prepare(c *callContext) (queuing, error) {
 	if err := c.checkSignal(w.Peer, w.Slot); err != nil {
 		return nil, err
 	}
-	compare, known := deviceCompare[w.Compare]
-	if !known {
+	if w.Compare < GE || w.Compare > NE {
 		return nil, fmt.Errorf("there is no comparison %d", w.Compare)
 	}
-	return c.launch(c.kernels.Wait, c.crew(1), int32(w.Peer), uint32(w.Slot), compare, w.Value), nil
+	return c.launch(c.kernels.Wait, c.crew(1), int32(w.Peer), uint32(w.Slot), int32(w.Compare), w.Value), nil
 }
 
 func (w Consume) prepare(c *callContext) (queuing, error) {

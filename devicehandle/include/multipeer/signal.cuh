@@ -19,7 +19,7 @@ struct Signal {
 };
 
 // How a signal (on the left) must compare with a value, both unsigned.
-enum class Compare { eq, ne, lt, le, gt, ge };
+enum class Compare { ge, le, gt, lt, eq, ne };
 
 namespace detail {
 

@@ -92,8 +92,8 @@ SCENARIO(comparisons) {
   MUST(prev.read(slot, seen));
   EXPECT(seen == kValue);
 
-  // For each of eq, ne, lt, le, gt and ge, whether it holds against kValue - 1, + 0 and + 1.
-  const char* truth = "010101001011100110";
+  // For each of ge, le, gt, lt, eq and ne, whether it holds against kValue - 1, + 0 and + 1.
+  const char* truth = "110011100001010101";
   for (unsigned i = 0; truth[i]; ++i) {
     const auto compare = static_cast<mp::Compare>(i / 3);
     const mp::uint64_t value = kValue - 1 + i % 3;
