@@ -163,7 +163,7 @@ func (l *link) dial() {
 				err = errors.New("the peer's own call never came")
 			}
 		}
-		if plane := l.network.job.Plane; err != nil && plane != nil && plane.HasLeft(ctx, l.peer) {
+		if err != nil && l.network.job.HasLeft(ctx, l.peer) {
 			l.network.proxy.do(l.caller.forgo)
 			return
 		}

@@ -55,7 +55,8 @@ func (s setup) start(tb testing.TB, number int) *rank {
 	r := &rank{TB: tb, ctx: ctx}
 	job := &subtransport.Job{
 		Rank: number, Device: s.dev, Timeout: patience, Addrs: []netip.Addr{netaddr.Loopback}, Spin: queue.DefaultSpin,
-		Shape: layout.Shape{Channels: testQueues, Signals: 1, Barriers: 1, StagingBytes: layout.MinStagingBytes},
+		Shape:   layout.Shape{Channels: testQueues, Signals: 1, Barriers: 1, StagingBytes: layout.MinStagingBytes},
+		HasLeft: func(context.Context, int) bool { return false },
 		Fail: func(peer int, cause error) {
 			r.mu.Lock()
 			defer r.mu.Unlock()

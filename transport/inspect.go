@@ -39,7 +39,7 @@ type PeerCounters struct {
 	Type     topology.Transport `json:"transport"`
 	Channels []ChannelCounters  `json:"channels,omitempty"` // those that have been used
 	Signals  []SignalCounters   `json:"signals,omitempty"`  // those of the peer's that have been used
-	Barriers uint64             `json:"barriers"`           // entered with this peer
+	Barriers uint64             `json:"barriers"`           // entered with this peer; 0 for the rank itself
 	// Posted and Completed count the requests in the queues to a network peer. Kernels look for
 	// completions only when they need one.
 	Posted    uint64 `json:"posted"`

@@ -94,7 +94,8 @@ func New(ctx context.Context, boot bootstrap.Bootstrap, config Config) (*MultiPe
 		closeWait: min(maxCloseWait, config.Timeout),
 		released:  make(chan struct{}),
 	}
-	t.job.Spin, t.job.Fail, t.job.System = config.ProxySpin, t.health.linkFailed, probe.From(ctx)
+	t.job.Spin, t.job.System = config.ProxySpin, probe.From(ctx)
+	t.job.Fail, t.job.HasLeft = t.health.linkFailed, t.job.Plane.HasLeft
 	t.world, t.heap.transport = newWorld(t), t
 	if err := t.discover(ctx, boot, configErr); err != nil {
 		return nil, errors.Join(err, t.Close())

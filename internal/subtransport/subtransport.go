@@ -37,6 +37,8 @@ type Job struct {
 	// Fail reports that the link to a peer is broken for good, which fails the transport on all ranks.
 	// It returns at once, from any goroutine. The cause need not name the ranks.
 	Fail func(peer int, cause error)
+	// HasLeft reports whether a peer that cannot be reached has closed in good order, which is no failure.
+	HasLeft func(ctx context.Context, peer int) bool
 }
 
 // Time starts a step of set-up on this rank alone. Calling the result logs how long it took, at debug level,
