@@ -101,13 +101,17 @@ class PacketTrade {
         slots_(call.slot(call.small_calls() % 2, 0).offset),
         tag_(call.signature() << 16 | kCallsPerLap | call.small_calls() % kCallsPerLap) {}
 
+  // A thread sends one word ahead of the one that it receives, so that packets go both ways at
+  // once. A word's sender waits only for earlier words, so the earliest can always move.
   template <class Sink>
   MULTIPEER_FN Status run(Sink& sink) const {
     const uint32_t first = 8 * call_.group.rank(), stride = 8 * call_.group.size();
-    MULTIPEER_NO_UNROLL
-    for (uint32_t at = first; at < trade_.bytes; at += stride) send(at);
+    uint32_t out = first;
     MULTIPEER_NO_UNROLL
     for (uint32_t at = first; at < trade_.bytes; at += stride) {
+      const uint32_t end = smaller(trade_.bytes, at + 2 * stride);
+      MULTIPEER_NO_UNROLL
+      for (; out < end; out += stride) send(out);
       if (const Status came = receive(at, sink); !MULTIPEER_LIKELY(came)) return came;
     }
     return Code::ok;
