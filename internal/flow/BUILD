@@ -3,6 +3,7 @@ load("@rules_go//go:def.bzl", "go_library")
 go_library(
     name = "flow",
     srcs = [
+        "belt.go",
         "conn.go",
         "dial.go",
         "engine.go",

@@ -8,17 +8,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/cpu"
 	"golang.org/x/sys/unix"
 )
 
-const (
-	// depth is how many bodies a flow holds in each direction.
-	depth = 256
-	// longGap is when a spinning thread starts to yield to goroutines too. That can wake another thread,
-	// which is too dear for the gaps within a transfer.
-	longGap = 30 * time.Microsecond
-)
+// longGap is when a spinning thread starts to yield to goroutines too. That can wake another thread, which
+// is too dear for the gaps within a transfer.
+const longGap = 30 * time.Microsecond
 
 // A flow is one data connection.
 type flow struct {
@@ -31,46 +26,6 @@ type flow struct {
 	// The owner's notes for its watchdog.
 	lastMoved uint64
 	stalled   int // ticks
-}
-
-// A belt passes the bodies of one direction from the engine's owner to a pump.
-type belt struct {
-	bodies      [depth][]byte
-	posted      atomic.Uint64 // bodies
-	postedBytes uint64
-	_           cpu.CacheLinePad
-
-	done  atomic.Uint64 // bodies
-	moved atomic.Uint64 // bytes
-	_     cpu.CacheLinePad
-}
-
-func (b *belt) busy() bool      { return b.posted.Load() != b.done.Load() }
-func (b *belt) full() bool      { return b.posted.Load()-b.done.Load() == depth }
-func (b *belt) backlog() uint64 { return b.postedBytes - b.moved.Load() }
-
-func (b *belt) post(body []byte) Ticket {
-	b.bodies[b.posted.Load()%depth] = body
-	b.postedBytes += uint64(len(body))
-	return Ticket{&b.done, b.posted.Add(1)}
-}
-
-// move makes one system call for the oldest body, and reports whether any bytes moved.
-func (b *belt) move(fd int, call func(int, []byte) (int, error)) (bool, error) {
-	if !b.busy() {
-		return false, nil
-	}
-	rest := &b.bodies[b.done.Load()%depth]
-	n, err := call(fd, *rest)
-	if n == 0 {
-		return false, err
-	}
-	b.moved.Add(uint64(n))
-	if *rest = (*rest)[n:]; len(*rest) == 0 {
-		*rest = nil
-		b.done.Add(1)
-	}
-	return true, nil
 }
 
 // A pump moves the bytes of some flows, on a thread of its own or on the engine's owner.
@@ -104,10 +59,10 @@ func (p *pump) turn() (worked bool) {
 		if f.conn.Lost() != nil {
 			continue
 		}
-		sent, err := f.out.move(f.fd, send)
+		sent, err := f.out.send(f.fd)
 		var received bool
 		if err == nil {
-			received, err = f.in.move(f.fd, receive)
+			received, err = f.in.receive(f.fd)
 		}
 		if err != nil {
 			f.conn.lose(fmt.Errorf("data connection %d: %w", f.index, err))

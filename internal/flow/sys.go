@@ -12,12 +12,20 @@ import (
 
 var errHungUp = errors.New("the other end closed it")
 
-// send and receive move what a socket can take or give at once, which may be nothing. As they never
-// block, they spare the scheduler's bookkeeping.
+// send, sendParts and receive move what a socket can take or give at once, which may be nothing. As they
+// never block, they spare the scheduler's bookkeeping.
 
 func send(fd int, p []byte) (int, error) {
 	n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)),
 		unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
+	return outcome(n, errno)
+}
+
+func sendParts(fd int, parts []unix.Iovec) (int, error) {
+	message := unix.Msghdr{Iov: &parts[0]}
+	message.SetIovlen(len(parts))
+	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&message)),
+		unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
 	return outcome(n, errno)
 }
 

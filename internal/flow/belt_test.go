@@ -1,0 +1,49 @@
+package flow
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+)
+
+func TestOneSendTakesAWholeBatch(t *testing.T) {
+	ends := socketPairs(t, 0)
+	defer ends[0].Close()
+	defer ends[1].Close()
+	var b belt
+	data := noise(batch + 1)
+	for i := range data {
+		b.post(data[i : i+1])
+	}
+	moved, err := b.send(ends[0].Control)
+	require.NoError(t, err)
+	assert.True(t, moved)
+	assert.EqualValues(t, batch, b.done.Load())
+
+	got := make([]byte, len(data))
+	n, err := receive(ends[1].Control, got)
+	require.NoError(t, err)
+	assert.Equal(t, data[:batch], got[:n])
+}
+
+func TestABodyIsDoneWithItsLastByte(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		var b belt
+		ends := map[Ticket]uint64{}
+		for _, size := range rapid.SliceOfN(rapid.IntRange(1, 9), 1, depth).Draw(t, "sizes") {
+			ticket := b.post(make([]byte, size))
+			ends[ticket] = b.postedBytes
+		}
+		for moved := uint64(0); b.busy(); {
+			n := rapid.Uint64Range(0, b.backlog()).Draw(t, "bytes")
+			b.advance(int(n))
+			moved += n
+			require.Equal(t, b.postedBytes-moved, b.backlog())
+			for ticket, end := range ends {
+				require.Equal(t, end <= moved, ticket.Done())
+			}
+		}
+	})
+}
