@@ -97,7 +97,20 @@ func (s *session) send(q *pair, l *outLane) {
 			return
 		}
 		if long {
-			p.done, sentLong, s.first = sent, true, int(q.number)+1
+			p.done, sentLong = sent, true
+			s.first, s.dealt = int(q.number)+1, true
+		}
+	}
+}
+
+// deal gives the lanes further turns until the flows are full or no long piece is ready. All their
+// announcements then share one packet, which costs nearly as much as a packet full of data.
+func (s *session) deal() {
+	for s.dealt {
+		s.dealt = false
+		for q := range s.inTurn {
+			s.send(q, &q.answers)
+			s.send(q, &q.requests)
 		}
 	}
 }

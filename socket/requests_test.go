@@ -168,6 +168,22 @@ func TestSignalWaitsForItsOwnQueuesDataOnly(t *testing.T) {
 	})
 }
 
+func TestOnePassGivesEveryFlowAChunk(t *testing.T) {
+	const flows = 4
+	s := setup{Options: Options{Flows: flows, ChunkBytes: minChunk}, dev: devicetest.Host(t), windowBytes: flows * minChunk}
+	a, _ := s.pair(t)
+	require.Zero(t, a.try(0, a.signal(1, 1))) // opens the sockets
+	var unsent int
+	a.network.proxy.do(func() {
+		a.post(0, a.request(queue.Write, 0, 0, s.windowBytes))
+		a.link.caller.serve()
+		lane := &a.link.caller.pairs[0].requests
+		unsent = lane.tail - lane.sending
+	})
+	assert.Zero(t, unsent)
+	assert.Zero(t, a.await(0))
+}
+
 func TestAtomicsOfAllLinksAreAtomic(t *testing.T) {
 	const adds = 50
 	eachSetup(t, (1+testQueues*adds)*wordBytes, func(t *testing.T, s setup) {

@@ -13,7 +13,8 @@ type session struct {
 	proxy *proxy
 	link  *link
 	pairs []pair
-	first int // the pair that gets the next turn at the flows
+	first int  // the pair that gets the next turn at the flows
+	dealt bool // a long piece has gone out in this round of turns
 
 	conn     *flow.Conn
 	head     [headerBytes]byte
@@ -91,21 +92,31 @@ func (s *session) any(is func(*pair) bool) bool {
 func (s *session) exchange() bool {
 	worked := s.listen()
 	worked = s.placeParcels() || worked
-	next := s.first
-	for range s.pairs {
-		if next >= len(s.pairs) {
-			next = 0
-		}
-		if q := &s.pairs[next]; !q.quiet() || q.hasRequest() || s.draining > 0 {
+	for q := range s.inTurn {
+		if !q.quiet() || q.hasRequest() || s.draining > 0 {
 			worked = s.servePair(q) || worked
 		}
-		next++
 	}
+	s.deal()
 	if s.leaving && !s.saidBye && !s.any(func(q *pair) bool { return q.answers.len() > 0 }) {
 		_, s.saidBye = s.conn.Send((&header{op: opBye}).encode(&s.head), nil)
 	}
 	s.conn.Flush()
 	return worked
+}
+
+// inTurn yields every pair, from the one whose turn it is at the flows.
+func (s *session) inTurn(yield func(*pair) bool) {
+	next := s.first
+	for range s.pairs {
+		if next >= len(s.pairs) {
+			next = 0
+		}
+		if !yield(&s.pairs[next]) {
+			return
+		}
+		next++
+	}
 }
 
 func (s *session) servePair(q *pair) bool {
