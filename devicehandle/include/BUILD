@@ -64,6 +64,7 @@ go_library(
         "multipeer/status.cuh",
         "multipeer/window.cuh",
         "multipeer/detail/await.cuh",
+        "multipeer/host/clock.h",
     ],
     importpath = "github.com/multipeer/multipeer/devicehandle/include",
     visibility = ["//visibility:public"],

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "multipeer/host/clock.h"
 #include "multipeer/host/fiber.h"
 #include "multipeer/host/keywords.h"
 #include "multipeer/host/sanitizer.h"
@@ -96,7 +97,9 @@ class Block {
   static constexpr unsigned kNamedBarriers = 16;
   static constexpr uint64_t kSpinPolls = 16;       // before the CPU is offered to other threads
   static constexpr uint64_t kPatientPolls = 2048;  // before the first sleep
-  static constexpr long kLongestSleepNs = 500000;
+  static constexpr uint64_t kLongestSleepNs = 500'000;
+  static constexpr uint64_t kLoanNs = 10'000;      // a yield this long has run another thread
+  static constexpr uint64_t kCrowdedNs = 200'000;  // of such loans in one wait, before it sleeps
 
   struct Lane {
     void* stack_pointer;
@@ -207,17 +210,33 @@ class Block {
   }
 
   // A round ends when a lane polls again, by which time every ready lane has had a turn.
+  //
+  // A wait sleeps early where threads outnumber cores. To the scheduler, one that only yields is
+  // as busy as any, and so may keep a core while the two proxies that it waits for share another.
   MULTIPEER_HOST_UNTRACED void end_round() {
+    if (worked_ || fewest_polls_ < kSpinPolls) lent_ns_ = 0;
     if (fewest_polls_ >= kPatientPolls && !worked_) {
-      uint64_t ns = (fewest_polls_ - kPatientPolls) * 100;
-      timespec nap = {0, ns < kLongestSleepNs ? static_cast<long>(ns) + 1 : kLongestSleepNs};
-      nanosleep(&nap, nullptr);
+      nap((fewest_polls_ - kPatientPolls) * 100);
+    } else if (lent_ns_ >= kCrowdedNs) {
+      nap(0);
     } else if (fewest_polls_ >= kSpinPolls || size_ > 1) {
-      sched_yield();
+      lend_core();
     }
     round_++;
     fewest_polls_ = UINT64_MAX;
     worked_ = false;
+  }
+
+  // The system adds its timer slack, usually 50 us.
+  MULTIPEER_HOST_UNTRACED static void nap(uint64_t ns) {
+    const timespec span = {0, static_cast<long>(ns < kLongestSleepNs ? ns + 1 : kLongestSleepNs)};
+    nanosleep(&span, nullptr);
+  }
+
+  MULTIPEER_HOST_UNTRACED void lend_core() {
+    const uint64_t start = now_ns();
+    sched_yield();
+    if (const uint64_t ns = now_ns() - start; ns >= kLoanNs) lent_ns_ += ns;
   }
 
   // Leaves the running lane for the next ready one, or for the thread when there is none.
@@ -258,6 +277,7 @@ class Block {
 
   uint64_t round_ = 1;
   uint64_t fewest_polls_ = UINT64_MAX;  // among the waits that polled in this round
+  uint64_t lent_ns_ = 0;                // since the youngest of them began
   bool worked_ = false;
 };
 

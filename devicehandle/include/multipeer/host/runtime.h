@@ -21,8 +21,8 @@ inline bool barrier(unsigned id, unsigned threads, bool vote) {
 inline bool warp_barrier(bool vote) { return detail::Block::current().warp_barrier(vote); }
 
 // Call after each failed poll of a spin wait, with the number of polls that this wait has made. It
-// runs the block's other lanes. When they all poll it gives up the CPU, and when they all have
-// polled for long it sleeps.
+// runs the block's other lanes. When they all poll it gives up the CPU. It sleeps when they all
+// have polled for long, or sooner if other threads want the CPU.
 inline void yield(uint64_t polls) { detail::Block::current().yield(polls); }
 
 // The same for a wait that does not count. One long wait then looks like many short ones, so it
@@ -32,13 +32,6 @@ inline void yield() { detail::Block::current().yield(); }
 // The shared memory that the launch asked for, aligned to 128 bytes.
 inline void* dynamic_shared() { return detail::Block::current().shared(); }
 inline size_t dynamic_shared_bytes() { return detail::Block::current().shared_bytes(); }
-
-// A monotonic clock.
-inline uint64_t now_ns() {
-  timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return static_cast<uint64_t>(now.tv_sec) * 1000000000 + static_cast<uint64_t>(now.tv_nsec);
-}
 
 namespace detail {
 
