@@ -85,7 +85,7 @@ class Peer {
     uint64_t seen = 0;
     if (const Status valid = detail::check_signal(data_, slot); !valid) return valid;
     const bool met =
-        !group.is_leader() || (read(slot, seen) && detail::satisfies(seen, compare, value));
+        !group.is_leader() || (read(slot, seen) && detail::Satisfies{compare}(seen, value));
     if (group.all(met)) return Code::ok;
     const Status alive =
         data_.watch.settle(group, !group.is_leader() || still_wanted(slot, value, seen));

@@ -23,28 +23,24 @@ enum class Compare { ge, le, gt, lt, eq, ne };
 
 namespace detail {
 
-MULTIPEER_FN bool satisfies(uint64_t signal, Compare compare, uint64_t value) {
-  switch (compare) {
-    case Compare::eq:
-      return signal == value;
-    case Compare::ne:
-      return signal != value;
-    case Compare::lt:
-      return signal < value;
-    case Compare::le:
-      return signal <= value;
-    case Compare::gt:
-      return signal > value;
-    default:
-      return signal >= value;
-  }
-}
-
 struct Satisfies {
   Compare compare;
 
   MULTIPEER_FN bool operator()(uint64_t signal, uint64_t value) const {
-    return satisfies(signal, compare, value);
+    switch (compare) {
+      case Compare::eq:
+        return signal == value;
+      case Compare::ne:
+        return signal != value;
+      case Compare::lt:
+        return signal < value;
+      case Compare::le:
+        return signal <= value;
+      case Compare::gt:
+        return signal > value;
+      default:
+        return signal >= value;
+    }
   }
 };
 
