@@ -4,9 +4,6 @@ import (
 	"context"
 	"fmt"
 	"time"
-
-	"github.com/multipeer/multipeer/internal/badarg"
-	"github.com/multipeer/multipeer/internal/control"
 )
 
 // AllGather returns every rank's bytes, by rank. It is collective, and runs on the control plane:
@@ -14,11 +11,7 @@ import (
 // Exchange.
 func (t *MultiPeerTransport) AllGather(ctx context.Context, mine []byte) (all [][]byte, err error) {
 	err = t.collective(ctx, t.config.WaitTimeout, func(ctx context.Context) error {
-		var tooLong error
-		if len(mine) > control.MaxBytes {
-			tooLong = badarg.Errorf("%d bytes are over the limit of %d", len(mine), control.MaxBytes)
-		}
-		all, err = t.job.Plane.AllGather(ctx, "all-gather", mine, tooLong)
+		all, err = t.job.Plane.AllGather(ctx, "all-gather", mine, nil)
 		return err
 	})
 	return all, err

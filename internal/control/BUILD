@@ -14,6 +14,7 @@ go_library(
     visibility = ["//:__subpackages__"],
     deps = [
         "//bootstrap",
+        "//internal/badarg",
         "//internal/blame",
         "//internal/env",
         "//internal/mesh",

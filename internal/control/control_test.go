@@ -66,7 +66,7 @@ func TestStepThatFailsOnSomeRanksFailsOnAll(t *testing.T) {
 
 func TestValueThatCannotTravelFailsOnAll(t *testing.T) {
 	errs := jobtest.Each(join(t, 3), func(p *Plane) error {
-		_, err := p.AllGather(t.Context(), "large", make([]byte, p.Rank()/2*(MaxBytes+1)), nil)
+		_, err := p.AllGather(t.Context(), "large", make([]byte, p.Rank()/2*(maxBytes+1)), nil)
 		assert.Regexp(t, "over the limit", err)
 		_, err = Gather(t.Context(), p, "ratio", 1/float64(p.Rank()-2), nil)
 		return err

@@ -7,13 +7,14 @@ import (
 	"strings"
 	"time"
 
+	"github.com/multipeer/multipeer/internal/badarg"
 	"github.com/multipeer/multipeer/internal/blame"
 	"github.com/multipeer/multipeer/internal/mesh"
 	"github.com/multipeer/multipeer/internal/nvtx"
 )
 
-// MaxBytes is the most that a rank may give to one step.
-const MaxBytes = mesh.MaxBlock - 1
+// maxBytes is the most that a rank may give to one step.
+const maxBytes = mesh.MaxBlock - 1
 
 // The first byte of a rank's block.
 const (
@@ -50,8 +51,8 @@ func (e *StepError) Unwrap() error { return e.local }
 // Only ctx bounds the wait for a rank that is alive. When its deadline passes, the verdict names the
 // rank that is late.
 func (p *Plane) AllGather(ctx context.Context, step string, mine []byte, localErr error) ([][]byte, error) {
-	if localErr == nil && len(mine) > MaxBytes {
-		localErr = fmt.Errorf("%d bytes are over the limit of %d", len(mine), MaxBytes)
+	if localErr == nil && len(mine) > maxBytes {
+		localErr = badarg.Errorf("%d bytes are over the limit of %d", len(mine), maxBytes)
 	}
 	var block []byte
 	if localErr == nil {
