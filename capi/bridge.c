@@ -12,6 +12,7 @@ int bridge_forked;
 // opened late. So the message is on the heap.
 static pthread_key_t error_message;
 static __thread int error_rank = -1;
+static __thread mp_result error_result;
 
 static void note_fork(void) { bridge_forked = 1; }
 
@@ -20,10 +21,11 @@ __attribute__((constructor)) static void set_up(void) {
   pthread_atfork(NULL, NULL, note_fork);
 }
 
-void bridge_set_error(char* message, int rank) {
+void bridge_set_error(mp_result result, char* message, int rank) {
   free(pthread_getspecific(error_message));
   pthread_setspecific(error_message, message);
   error_rank = rank;
+  error_result = result;
 }
 
 const char* mp_error_message(void) {
@@ -32,6 +34,8 @@ const char* mp_error_message(void) {
 }
 
 int mp_error_rank(void) { return error_rank; }
+
+mp_result mp_error_result(void) { return error_result; }
 
 int mp_version(void) { return MP_VERSION; }
 

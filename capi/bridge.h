@@ -32,7 +32,7 @@ char** bridge_environment(void);
 extern int bridge_forked;
 
 // Makes a message from malloc the calling thread's last error.
-void bridge_set_error(char* message, int rank);
+void bridge_set_error(mp_result result, char* message, int rank);
 
 int bridge_all_gather(mp_all_gather_fn all_gather, void* user, const void* mine, void* all,
                       size_t bytes);

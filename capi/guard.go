@@ -49,8 +49,9 @@ func guard(body func() error) C.mp_result {
 	if fault, ok := errors.AsType[*transport.Fault](err); ok {
 		rank = fault.Rank
 	}
-	C.bridge_set_error(C.CString(err.Error()), C.int(rank))
-	return resultOf(err)
+	result := resultOf(err)
+	C.bridge_set_error(result, C.CString(err.Error()), C.int(rank))
+	return result
 }
 
 // contain turns a panic into an error.

@@ -44,6 +44,8 @@ typedef enum {
 const char* mp_error_message(void);
 // The rank at fault in that error, or -1.
 int mp_error_rank(void);
+// Its result, for the functions that return a value in place of one.
+mp_result mp_error_result(void);
 
 // The outcome of a device call, which kernels store as a uint32_t: multipeer::Code. TIMEOUT,
 // ABORTED, MISMATCH and NETWORK fail the transport for good. The others concern one call.

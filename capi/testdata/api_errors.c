@@ -108,6 +108,7 @@ static void test_objects(void) {
   OK(mp_transport_close(t));
   FAILS(mp_stream_sync(MP_BACKGROUND, stream), MP_CLOSED, "stream");
   EXPECT(mp_transport_rank(t) == -1 && !mp_transport_type(t, 0) && !mp_transport_world(t).id);
+  EXPECT(mp_error_result() == MP_CLOSED);
 }
 
 static void* fail_otherwise(void* unused) {

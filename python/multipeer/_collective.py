@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from . import _abi
 from ._dlpack import Buffer, Span
-from ._errors import BadArgumentError, ClosedError
+from ._errors import BadArgumentError
 from ._handle import Handle, fetch
 from ._library import Function, lib, new
 from ._memory import need_bytes
@@ -46,9 +46,7 @@ class Communicator:
         It suits a kernel of your own too, in which block i takes lane i and its share of the bytes.
         """
         blocks: int = lib.mp_communicator_blocks(self._id, nbytes)
-        if blocks < 0:
-            lib.fail(BadArgumentError if nbytes >> 63 else ClosedError)
-        return blocks
+        return blocks if blocks >= 0 else lib.fail()
 
     def handle(self) -> Handle:
         """Returns the multipeer::collective::Communicator for a kernel."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from . import _abi
-from ._errors import BY_RESULT, ClosedError, Error, ForkedError, NotSupportedError
+from ._errors import BY_RESULT, Error, ForkedError, NotSupportedError
 
 _SONAME = "libmultipeer.so.1"
 _PREFIX = Path(__file__).resolve().with_name("native")
@@ -69,6 +69,8 @@ class Library:
         parameters = ["mp_window", "void*", "int", "int", "int", "int", "int64_t*", "int"]
         self.mp_python_capsule = self._bind(capsule, "void*", parameters)
         capsule.restype = ctypes.py_object
+        # This one tells of a failure, and is none.
+        self.mp_error_result = self._bind(library["mp_error_result"], "int", [])
         self._loaded = True
 
     def _bind(self, function: Any, result: str, parameters: list[str]) -> Function:
@@ -81,14 +83,14 @@ class Library:
             pairs = zip(types, args, strict=True)
             value = function(*[_abi.exact(t, a) if t in _INTEGERS else a for t, a in pairs])
             if result == "mp_result" and value:
-                self.fail(BY_RESULT.get(value, Error))
+                self.fail()
             return value
 
         return call
 
-    def fail(self, kind: type[Error] = ClosedError) -> NoReturn:
+    def fail(self) -> NoReturn:
         """Raises this thread's last error."""
-        rank = self.mp_error_rank()
+        kind, rank = BY_RESULT.get(self.mp_error_result(), Error), self.mp_error_rank()
         raise kind(self.mp_error_message().decode(errors="replace"), None if rank < 0 else rank)
 
 
