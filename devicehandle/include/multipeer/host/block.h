@@ -80,6 +80,7 @@ class Block {
 
   MULTIPEER_HOST_UNTRACED void yield(uint64_t polls) {
     Lane* self = running_;
+    if (polls < kSpinPolls) lent_ns_ = 0;
     if (self->round == round_) end_round();
     self->round = round_;
     self->polled = true;
@@ -90,6 +91,7 @@ class Block {
   }
 
   MULTIPEER_HOST_UNTRACED void yield() {
+    lent_ns_ = 0;  // for all that is known, this wait has just begun
     yield(running_->uncounted_polls++ % (kPatientPolls + 64));
   }
 
@@ -214,7 +216,7 @@ class Block {
   // A wait sleeps early where threads outnumber cores. To the scheduler, one that only yields is
   // as busy as any, and so may keep a core while the two proxies that it waits for share another.
   MULTIPEER_HOST_UNTRACED void end_round() {
-    if (worked_ || fewest_polls_ < kSpinPolls) lent_ns_ = 0;
+    if (worked_) lent_ns_ = 0;
     if (fewest_polls_ >= kPatientPolls && !worked_) {
       nap((fewest_polls_ - kPatientPolls) * 100);
     } else if (lent_ns_ >= kCrowdedNs) {
