@@ -109,6 +109,8 @@ static void test_objects(void) {
   FAILS(mp_stream_sync(MP_BACKGROUND, stream), MP_CLOSED, "stream");
   EXPECT(mp_transport_rank(t) == -1 && !mp_transport_type(t, 0) && !mp_transport_world(t).id);
   EXPECT(mp_error_result() == MP_CLOSED);
+  EXPECT(mp_transport_rank((mp_transport){stream.id}) == -1);
+  EXPECT(mp_error_result() == MP_BAD_ARGUMENT);
 }
 
 static void* fail_otherwise(void* unused) {
