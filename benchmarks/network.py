@@ -18,7 +18,8 @@ from harness import Bar, Multipeer, output, private_mps, report, size_name
 LARGE = 256 << 20
 # iperf3 sends one buffer again and again, so the put does too.
 HOST_SIZE = 4 << 20
-ROUNDS = 3
+# A shared machine can change its speed twofold within seconds, so the rounds are many and short.
+ROUNDS = 15
 TCP = ("--transport", "tcp")
 # NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD.
 NCCL_TUNINGS = ((4, 1), (4, 2), (8, 1), (8, 2))
@@ -58,7 +59,7 @@ def iperf3_gbps(flows: int) -> float:
         try:
             if not any("listening" in line for line in server.stdout or ()):
                 sys.exit("iperf3's server did not start")
-            client = ["iperf3", "--client", "127.0.0.1", *port, "-P", str(flows), "-t2", "--json"]
+            client = ["iperf3", "--client", "127.0.0.1", *port, "-P", str(flows), "-t1", "--json"]
             return float(json.loads(output(client))["end"]["sum_received"]["bits_per_second"]) / 8e9
         finally:
             server.terminate()
@@ -67,7 +68,7 @@ def iperf3_gbps(flows: int) -> float:
 def host_bar(ours: Multipeer) -> Bar:
     """Alternates the two, so that other load on the machine meets both."""
     flows = int(os.environ.setdefault("MULTIPEER_TCP_FLOWS", "4"))
-    flags = (*TCP, "--device", "host", "--blocks", "1", "--for", "2s")
+    flags = (*TCP, "--device", "host", "--blocks", "1", "--for", "1s")
     rounds = [
         (ours.bench("put", HOST_SIZE, HOST_SIZE, *flags)[HOST_SIZE]["gbps"], iperf3_gbps(flows))
         for _ in range(ROUNDS)
