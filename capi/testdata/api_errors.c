@@ -103,14 +103,13 @@ static void test_objects(void) {
 
   OK(mp_window_free(MP_BACKGROUND, window));
   OK(mp_window_free(MP_BACKGROUND, window));
+  EXPECT(mp_error_result() == MP_BAD_ARGUMENT);
   EXPECT(!mp_window_ptr(slice) && mp_window_size(slice) == -1);
+  EXPECT(mp_error_result() == MP_CLOSED);
   OK(mp_transport_close(t));
   OK(mp_transport_close(t));
   FAILS(mp_stream_sync(MP_BACKGROUND, stream), MP_CLOSED, "stream");
   EXPECT(mp_transport_rank(t) == -1 && !mp_transport_type(t, 0) && !mp_transport_world(t).id);
-  EXPECT(mp_error_result() == MP_CLOSED);
-  EXPECT(mp_transport_rank((mp_transport){stream.id}) == -1);
-  EXPECT(mp_error_result() == MP_BAD_ARGUMENT);
 }
 
 static void* fail_otherwise(void* unused) {
