@@ -6,11 +6,12 @@ import json
 import math
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +99,12 @@ class Bar:
         if math.isnan(self.ours) or math.isnan(self.theirs):
             return "not measured"
         return "met" if self.met() else "missed"
+
+
+def median(rounds: Sequence[Bar]) -> Bar:
+    """Makes one bar of its rounds, with the median of each side."""
+    ours = statistics.median(b.ours for b in rounds)
+    return replace(rounds[0], ours=ours, theirs=statistics.median(b.theirs for b in rounds))
 
 
 def size_name(size: int) -> str:

@@ -7,19 +7,18 @@ import json
 import tempfile
 
 import with_nvshmem
-from harness import Bar, Multipeer, mpirun, output, private_mps, report, size_name
+from harness import Bar, Multipeer, median, mpirun, output, private_mps, report, size_name
 
 LARGE = 256 << 20
 LATENCY_SIZES = (8, 256 << 10)
+# A latency with a fence in it differs by up to 0.1 us from one job to the next, on both sides.
+ROUNDS = 5
 
 
-def measure_nvshmem() -> dict[str, dict[str, float]]:
-    with tempfile.TemporaryDirectory() as folder:
-        program = f"{folder}/nvshmem"
-        with_nvshmem.build("nvshmem.cu", program)
-        text = output([*mpirun(2), program], with_nvshmem.settings(2))
-        figures: dict[str, dict[str, float]] = json.loads(text.splitlines()[-1])
-        return figures
+def measure_nvshmem(program: str) -> dict[str, dict[str, float]]:
+    text = output([*mpirun(2), program], with_nvshmem.settings(2))
+    figures: dict[str, dict[str, float]] = json.loads(text.splitlines()[-1])
+    return figures
 
 
 def latency_bars(ours: Multipeer, theirs: dict[str, float]) -> list[Bar]:
@@ -53,11 +52,15 @@ def bandwidth_bars(ours: Multipeer, theirs: dict[str, float]) -> list[Bar]:
 
 def main() -> None:
     ours = Multipeer(__doc__)
-    with private_mps():
-        theirs = measure_nvshmem()
-        bars = latency_bars(ours, theirs["put_signal_us"])
-        bars += bandwidth_bars(ours, theirs["put_gbps"])
-    report(bars)
+    rounds = []
+    with tempfile.TemporaryDirectory() as folder, private_mps():
+        program = f"{folder}/nvshmem"
+        with_nvshmem.build("nvshmem.cu", program)
+        for _ in range(ROUNDS):
+            theirs = measure_nvshmem(program)
+            bars = latency_bars(ours, theirs["put_signal_us"])
+            rounds.append(bars + bandwidth_bars(ours, theirs["put_gbps"]))
+    report([median(bars) for bars in zip(*rounds, strict=True)])
 
 
 if __name__ == "__main__":

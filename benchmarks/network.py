@@ -8,12 +8,11 @@ import json
 import os
 import shutil
 import socket
-import statistics
 import subprocess
 import sys
 
 import nccl
-from harness import Bar, Multipeer, output, private_mps, report, size_name
+from harness import Bar, Multipeer, median, output, private_mps, report, size_name
 
 LARGE = 256 << 20
 # iperf3 sends one buffer again and again, so the put does too.
@@ -69,13 +68,12 @@ def host_bar(ours: Multipeer) -> Bar:
     """Alternates the two, so that other load on the machine meets both."""
     flows = int(os.environ.setdefault("MULTIPEER_TCP_FLOWS", "4"))
     flags = (*TCP, "--device", "host", "--blocks", "1", "--for", "1s")
-    rounds = [
-        (ours.bench("put", HOST_SIZE, HOST_SIZE, *flags)[HOST_SIZE]["gbps"], iperf3_gbps(flows))
-        for _ in range(ROUNDS)
-    ]
-    rate, theirs = (statistics.median(column) for column in zip(*rounds, strict=True))
-    work = f"put, {size_name(HOST_SIZE)}, host memory"
-    return Bar(work, "GB/s", rate, f"iperf3, {flows} flows", theirs, 0.8)
+    work, peer = f"put, {size_name(HOST_SIZE)}, host memory", f"iperf3, {flows} flows"
+    rounds = []
+    for _ in range(ROUNDS):
+        rate = ours.bench("put", HOST_SIZE, HOST_SIZE, *flags)[HOST_SIZE]["gbps"]
+        rounds.append(Bar(work, "GB/s", rate, peer, iperf3_gbps(flows), 0.8))
+    return median(rounds)
 
 
 def main() -> None:
