@@ -104,7 +104,7 @@ func (s *session) send(q *pair, l *outLane) {
 }
 
 // deal gives the lanes further turns until the flows are full or no long piece is ready. All their
-// announcements then share one packet, which costs nearly as much as a packet full of data.
+// announcements then leave in one system call.
 func (s *session) deal() {
 	for s.dealt {
 		s.dealt = false
