@@ -3,6 +3,7 @@
 Python runs signal handlers on its main thread, and only while that is outside the library.
 """
 
+import _thread
 import contextlib
 import math
 import threading
@@ -44,22 +45,28 @@ def wait(call: Callable[[int], T], timeout: float | None = None) -> T:
             return call(context)
         results: list[T] = []
         errors: list[BaseException] = []
-        done = threading.Event()
+        # Event.wait and Thread.start are written in Python, and a KeyboardInterrupt in the midst of
+        # either can leave its lock broken. A bare lock and a bare thread have no such midst.
+        running = threading.Lock()
+        running.acquire()
 
         def work() -> None:
             try:
                 results.append(call(context))
             except BaseException as error:
                 errors.append(error)
-            done.set()
+            running.release()
 
-        threading.Thread(target=work, name="multipeer", daemon=True).start()
+        def finish() -> None:
+            while not (results or errors):
+                running.acquire(timeout=_TURN)
+
+        _thread.start_new_thread(work, ())
         try:
-            while not done.wait(_TURN):
-                pass
+            finish()
         except BaseException:
             lib.mp_context_cancel(context)
-            done.wait()
+            finish()
             raise
         if errors:
             raise errors.pop()  # one that stayed would form a cycle, and hold the caller's arrays

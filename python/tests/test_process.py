@@ -73,3 +73,31 @@ def test_exits_with_a_waiting_kernel_and_a_live_array():
         t.world.recv(0, array, stream=t.new_stream())
     """
     assert output(start(program)) == "closed\n"
+
+
+def test_an_interrupt_at_any_moment_of_a_wait_stays_one():
+    process = start("""
+        import random, signal
+        from multipeer._waiting import wait
+
+        class Interrupt(BaseException):
+            pass
+
+        def interrupt(*_):
+            due.clear()  # Python drops what a finalizer raises, so the loop must end by itself too
+            raise Interrupt
+
+        wait(lambda context: None)  # loads the library
+        signal.signal(signal.SIGALRM, interrupt)
+        moments = random.Random(1)
+        for _ in range(2000):
+            try:
+                due = [True]
+                signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-6, 3e-4))
+                while due:
+                    wait(lambda context: None)
+            except Interrupt:
+                pass
+        print("whole")
+    """)
+    assert output(process) == "whole\n"
