@@ -57,6 +57,7 @@ class Bench {
         time(kBarriers, [&] { barrier<Scope::thread><<<1, 1>>>(kBarriers, ns_); }),
         time(kBarriers, [&] { barrier<Scope::warp><<<1, 32>>>(kBarriers, ns_); }),
         time(kBarriers, [&] { barrier<Scope::block><<<1, 32>>>(kBarriers, ns_); }),
+        time(kBarriers, [&] { barrier<Scope::block><<<1, 64>>>(kBarriers, ns_); }),
     });
   }
 

@@ -55,10 +55,10 @@ func (s *session) atomicRow(ctx context.Context, bytes int, least time.Duration)
 // checkedBarriers is how many barriers must each bring a put, after the timed ones.
 const checkedBarriers = 100
 
-// barrierRow times the barrier of all ranks, each with one block.
+// barrierRow times the barrier of all ranks, each with one block: two threads for each rank, in whole warps.
 func (s *session) barrierRow(ctx context.Context, _ int, least time.Duration) (Row, error) {
 	most := min(kernels.CopyShape(s.t.Device().Info(), 1).Threads, maxStatefulThreads)
-	shape := kernels.Shape{Blocks: 1, Threads: cmp.Or(s.Threads, min(most, (s.t.Size()+31)/32*32))}
+	shape := kernels.Shape{Blocks: 1, Threads: cmp.Or(s.Threads, min(most, (s.t.Size()+31)/32*64))}
 	ns, err := s.measure(ctx, least, func(count int) (time.Duration, error) {
 		result, err := s.runner.Run(ctx, kernels.Barrier, shape, count)
 		return result.Elapsed, err

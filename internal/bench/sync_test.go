@@ -50,3 +50,16 @@ func TestBenchmarksOfAllRanks(t *testing.T) {
 		})
 	}
 }
+
+// The blocks have no thread to spare, scouts for some of the members, and scouts for all.
+func TestBarrierOfMoreRanksThanAWarpHasThreads(t *testing.T) {
+	ranktest.Run(t, job(34, Options{Name: "barrier"}), func(r *ranktest.Rank) {
+		runner, err := kernels.NewRunner(r.Ctx, r.Transport(), wordBytes)
+		require.NoError(r, err)
+		for _, threads := range []int{34, 70, 128} {
+			missed, err := runner.Run(r.Ctx, kernels.BarrierCheck, kernels.Shape{Blocks: 1, Threads: threads}, runner.Dst, runner.Src, 3)
+			require.NoError(r, err)
+			require.Zero(r, missed.Value, "with %d threads", threads)
+		}
+	})
+}

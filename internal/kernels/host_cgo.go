@@ -3,6 +3,7 @@ package kernels
 // #cgo CXXFLAGS: -std=c++17 -O2 -fno-strict-aliasing -I${SRCDIR}/../../devicehandle/include
 // #cgo LDFLAGS: -pthread
 // const void* multipeer_builtin_kernels(void);
+// const void* multipeer_builtin_barrier(void);
 // const void* multipeer_builtin_all_reduce(void);
 import "C"
 
@@ -18,5 +19,7 @@ import (
 var _ embed.FS
 
 func init() {
-	code.Host, allReduceCode.Host = C.multipeer_builtin_kernels(), C.multipeer_builtin_all_reduce()
+	code.Host = C.multipeer_builtin_kernels()
+	barrierCode.Host = C.multipeer_builtin_barrier()
+	allReduceCode.Host = C.multipeer_builtin_all_reduce()
 }

@@ -9,6 +9,7 @@ import (
 )
 
 //go:generate ../prebuilt/generate.sh kernels.cu sm_80 sm_90
+//go:generate ../prebuilt/generate.sh barrier.cu sm_80 sm_90_recent
 //go:generate ../prebuilt/generate.sh all_reduce.cu sm_80
 
 // Name names a kernel. The source documents its parameters; Runner.Run supplies the first two.
@@ -41,7 +42,7 @@ const (
 )
 
 var names = []Name{
-	Check, Locate, Put, Get, SendRecv, PingPongSendRecv, PingPongPutSignal, Atomic, Barrier, BarrierCheck,
+	Check, Locate, Put, Get, SendRecv, PingPongSendRecv, PingPongPutSignal, Atomic,
 	VerifyPieces, FillAddends, VerifySums, FillTokens, VerifyTokens, IdentityExperts, fill, verify,
 }
 
@@ -50,10 +51,15 @@ var (
 	ptx80 []byte
 	//go:embed ptx/kernels.sm_90.ptx
 	ptx90 []byte
+	//go:embed ptx/barrier.sm_80.ptx
+	barrierPTX80 []byte
+	//go:embed ptx/barrier.sm_90_recent.ptx
+	barrierPTX90 []byte
 	//go:embed ptx/all_reduce.sm_80.ptx
 	allReducePTX []byte
 
 	code          = prebuilt.Code{SM80: ptx80, SM90: ptx90}
+	barrierCode   = prebuilt.Code{SM80: barrierPTX80, SM90Recent: barrierPTX90}
 	allReduceCode = prebuilt.Code{SM80: allReducePTX}
 )
 

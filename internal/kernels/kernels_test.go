@@ -11,14 +11,32 @@ import (
 )
 
 func TestEachGPUGetsPTXWithEveryKernel(t *testing.T) {
-	for target, ptx := range map[string][]byte{"sm_80": code.SM80, "sm_90": code.SM90} {
-		assert.Regexp(t, `^.*CUDA 12\.2.*\n\.version 8\.2\n\.target `+target+`\n`, string(ptx[:200]))
+	const oldest, recent = `CUDA 12\.2.*\n\.version 8\.2\n\.target `, `CUDA 12\.9.*\n\.version 8\.8\n\.target `
+	barriers := []Name{Barrier, BarrierCheck}
+	for _, c := range []struct {
+		ptx   []byte
+		head  string
+		names []Name
+	}{
+		{code.SM80, oldest + "sm_80", names},
+		{code.SM90, oldest + "sm_90", names},
+		{barrierCode.SM80, oldest + "sm_80", barriers},
+		{barrierCode.SM90Recent, recent + "sm_90", barriers},
+		{allReduceCode.SM80, oldest + "sm_80", []Name{AllReduce}},
+	} {
+		assert.Regexp(t, `^.*`+c.head+`\n`, string(c.ptx[:200]))
 		var entries []Name
-		for _, match := range regexp.MustCompile(`\.entry (\w+)`).FindAllSubmatch(ptx, -1) {
+		for _, match := range regexp.MustCompile(`\.entry (\w+)`).FindAllSubmatch(c.ptx, -1) {
 			entries = append(entries, Name(match[1]))
 		}
-		assert.ElementsMatch(t, names, entries)
+		assert.ElementsMatch(t, c.names, entries)
 	}
+}
+
+func TestOnlyTheRecentBarrierHasTheReleaseFence(t *testing.T) {
+	fence := regexp.MustCompile(`fence\.release\.sys`)
+	assert.True(t, fence.Match(barrierCode.SM90Recent))
+	assert.False(t, fence.Match(barrierCode.SM80))
 }
 
 func TestPatternAndStatuses(t *testing.T) {

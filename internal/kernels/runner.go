@@ -53,6 +53,9 @@ func NewRunner(ctx context.Context, t *transport.MultiPeerTransport, windowBytes
 	if err != nil {
 		return nil, err
 	}
+	if err = r.load(&barrierCode, Barrier, BarrierCheck); err != nil {
+		return nil, err
+	}
 	if r.handle, err = t.DeviceHandle(); err != nil {
 		return nil, err
 	}

@@ -13,14 +13,18 @@ import (
 	"github.com/multipeer/multipeer/internal/hostdev"
 )
 
-// oldestDriver is the CUDA release of generate.sh.
-const oldestDriver = 12020
+// The CUDA releases of generate.sh.
+const (
+	oldestDriver = 12020
+	recentDriver = 12090
+)
 
 // Code is one source file, built for every device.
 type Code struct {
-	SM80 []byte
-	SM90 []byte         // nil where SM80 would do the same
-	Host unsafe.Pointer // what a function made by MULTIPEER_HOST_MODULE returned
+	SM80       []byte
+	SM90       []byte         // nil where SM80 would do the same
+	SM90Recent []byte         // by the recent release; nil where that gains nothing
+	Host       unsafe.Pointer // what a function made by MULTIPEER_HOST_MODULE returned
 }
 
 // Load loads the code on a device.
@@ -43,6 +47,8 @@ func (c *Code) ptxFor(gpu device.Info) ([]byte, error) {
 	case gpu.Major < 8:
 		return nil, fmt.Errorf("%s is sm_%d%d and they need sm_80 or later; MULTIPEER_DEVICE=host runs them on the CPU",
 			gpu.Name, gpu.Major, gpu.Minor)
+	case gpu.Major > 8 && gpu.DriverVersion >= recentDriver && c.SM90Recent != nil:
+		return c.SM90Recent, nil
 	case gpu.Major == 8 || c.SM90 == nil:
 		return c.SM80, nil
 	}

@@ -23,6 +23,20 @@ func TestEachGPUGetsTheNewestPTXThatItRuns(t *testing.T) {
 	}
 }
 
+func TestRecentPTXGoesOnlyToADriverThatLoadsIt(t *testing.T) {
+	code := Code{SM80: []byte("80"), SM90Recent: []byte("recent")}
+	for gpu, want := range map[device.Info]string{
+		{Major: 9, DriverVersion: 12080}:  "80",
+		{Major: 9, DriverVersion: 12090}:  "recent",
+		{Major: 10, DriverVersion: 13000}: "recent",
+		{Major: 8, DriverVersion: 13000}:  "80",
+	} {
+		ptx, err := code.ptxFor(gpu)
+		require.NoError(t, err)
+		assert.Equal(t, want, string(ptx), "%+v", gpu)
+	}
+}
+
 func TestWhatCannotRunIsRefused(t *testing.T) {
 	var code Code
 	_, err := code.ptxFor(device.Info{Name: "V100", Major: 7, DriverVersion: 12040})

@@ -5,6 +5,10 @@
 
 namespace multipeer::detail {
 
+MULTIPEER_FN uint32_t next_epoch(const Link& link, uint32_t id) {
+  return load_nearby(link.shape.barrier_epoch(link.entry.state, id)) + 1;
+}
+
 // Tells a member of this rank's arrival, after a fence. Where it can, it adds one: the epoch need
 // not be fetched first.
 MULTIPEER_FN bool arrive(const Link& link, uint32_t id) {
@@ -13,21 +17,17 @@ MULTIPEER_FN bool arrive(const Link& link, uint32_t id) {
     add_after_fence(flag, 1);
     return true;
   }
-  const uint32_t epoch = *link.shape.barrier_epoch(link.entry.state, id) + 1;
+  const uint32_t epoch = next_epoch(link, id);
   if (link.entry.queued) return ship(link.wire(), {}, flag, epoch);
   store_after_fence(flag, epoch);
   return true;
 }
 
-MULTIPEER_FN bool await_arrival(const Link& link, uint32_t id) {
+MULTIPEER_FN bool await_arrival(const Link& link, uint32_t id, uint32_t epoch) {
   const uint32_t* flag = link.shape.barrier_flag(link.entry.inbox, id);
-  uint32_t* epoch = in_global(link.shape.barrier_epoch(link.entry.state, id));
-  // The epoch and the first poll make the trip to memory together.
-  const uint32_t last = load_nearby(epoch);
-  uint32_t seen = load_acquire(flag);
-  *epoch = last + 1;
-  return reached(seen, last + 1) ||
-         await_counter(link.watch, Wait::barrier, id, flag, last + 1, seen, link.is_far());
+  store_local(link.shape.barrier_epoch(link.entry.state, id), epoch);
+  uint32_t seen;
+  return await_counter(link.watch, Wait::barrier, id, flag, epoch, seen, link.is_far());
 }
 
 // `link_to(i)` gives member i. Epochs are counted for each pair, so teams that overlap may use one
@@ -54,28 +54,39 @@ MULTIPEER_FN Status barrier(const Group& group, const Watch& watch, const Handle
   for (int32_t i = group.rank(); ok && i < h.size; i += group.size())
     ok = i == h.rank || arrive(link_to(i), id);
   MULTIPEER_NO_UNROLL
-  for (int32_t i = group.rank(); ok && i < h.size; i += group.size())
-    ok = i == h.rank || await_arrival(link_to(i), id);
+  for (int32_t i = group.rank(); ok && i < h.size; i += group.size()) {
+    if (i == h.rank) continue;
+    const Link link = link_to(i);
+    ok = await_arrival(link, id, next_epoch(link, id));
+  }
   return watch.settle(group, ok);
 }
 
-// The same where there is no queue, and a thread for each member. What it must look up comes from
-// memory during the fence.
+// The same where there is no queue, and a thread for each member.
+//
+// A thread needs its member's entry and epoch, and the failure word. The last acquire has put them
+// out of L1, and a fence waits for its own warp's loads. So a scout in a spare warp, if there is
+// one, loads them during the fence. That need only release, as the poll acquires; where PTX has no
+// such fence, L1 is emptied again and the scouts gain nothing.
 template <class Group>
 MULTIPEER_FN Status barrier_in_one_round(const Group& group, Link link, const HandleData& h,
                                          uint32_t id) {
+  const uint32_t size = h.size, first_scout = round_up(size, 32u);
+  const bool is_scout = group.rank() >= first_scout;
+  const uint32_t member = is_scout ? group.rank() - first_scout : group.rank();
+  const bool meets = !is_scout & (static_cast<int32_t>(member) != h.rank);
   bool ok = true;
   group.sync();
-  if (static_cast<int32_t>(group.rank()) < h.size) {
-    link.watch.peer = h.members ? in_global(h.members)[group.rank()].world : group.rank();
+  if (member < size) {
+    if (!is_scout) release_fence();
+    link.watch.peer = h.members ? in_global(h.members)[member].world : member;
     const Vector* entry = reinterpret_cast<const Vector*>(&h.peers[link.watch.peer]);
     const Vector halves[2] = {load_early(entry), load_early(entry + 1)};
-    const uint32_t failed = load_nearby(&h.state->failed);
-    fence();
     memcpy(&link.entry, halves, sizeof(halves));
     link.entry.queued = false;
-    const bool is_self = static_cast<int32_t>(group.rank()) == h.rank;
-    ok = failed == 0 && (is_self || (arrive(link, id) && await_arrival(link, id)));
+    ok = link.watch.healthy() && (!meets || arrive(link, id));
+    const uint32_t epoch = next_epoch(link, id);
+    if (ok & meets) ok = await_arrival(link, id, epoch);
   }
   return link.watch.settle(group, ok);
 }

@@ -83,7 +83,7 @@ MULTIPEER_STORE(store_release, uint32_t, "st.release.sys.global.u32", "r")
 MULTIPEER_STORE(store_release, uint64_t, "st.release.sys.global.u64", "l")
 MULTIPEER_STORE(add_release, uint64_t, "red.release.sys.global.add.u64", "l")
 
-// A release store for a thread that has called fence() since the accesses to be released.
+// A release store for a thread that has passed a fence since the accesses to be released.
 MULTIPEER_STORE(store_after_fence, uint32_t, "st.relaxed.sys.global.u32", "r")
 MULTIPEER_STORE(add_after_fence, uint32_t, "red.relaxed.sys.global.add.u32", "r")
 
@@ -175,6 +175,15 @@ MULTIPEER_FN void store_halves(Vector* p, Vector v) {
 }
 
 MULTIPEER_FN void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// The release half of a fence. Where PTX has it alone, it leaves L1 as it is.
+MULTIPEER_FN void release_fence() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sys;" ::: "memory");
+#else
+  fence();
+#endif
+}
 
 // ---- Barriers. Each orders memory among its threads. With a vote, it returns whether all are
 // true.

@@ -128,6 +128,8 @@ inline void fence() {
 #endif
 }
 
+inline void release_fence() { fence(); }
+
 inline bool warp_barrier(unsigned /*lanes*/, bool vote = true) { return host::warp_barrier(vote); }
 
 inline bool named_barrier(unsigned id, unsigned threads, bool vote = true) {

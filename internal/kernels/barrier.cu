@@ -1,28 +1,8 @@
-// The timed kernels of atomics and barriers.
-#pragma once
-
+// The kernels of the barrier's benchmark. They are a module of their own, so that they can also
+// come from a CUDA that has the release fence, as a user's kernels may.
 #include "result.cuh"
 
 namespace multipeer::builtin {
-
-// Adds 1 to each word of the first `bytes` of a rank's part, `count` times over. The vote on the
-// old values makes every add wait for its answer.
-extern "C" __global__ void __launch_bounds__(1024)
-    mp_atomic(Handle h, Result* results, Window window, int64_t rank, size_t bytes, int64_t count) {
-  const Block block = this_block();
-  const Peer peer = h.peer(rank);
-  const Range part = block.share(bytes);
-  results[block.id()].time(count, [&] {
-    Status status;
-    uint64_t old = 0;
-    MULTIPEER_NO_UNROLL
-    for (size_t at = 8 * block.rank(); status && at < part.bytes; at += 8 * block.size()) {
-      status = peer.fetch_add(window, part.offset + at, 1, old);
-    }
-    if (block.all(status && old != ~uint64_t{0})) return Status();
-    return status ? Status(Code::mismatch) : status;
-  });
-}
 
 // The first barrier keeps the other ranks' launches out of the time.
 extern "C" __global__ void __launch_bounds__(512, 1)
