@@ -1,23 +1,20 @@
 """Measures the collectives where a PyTorch program calls them, at every size from 1 KiB to 64 MiB.
 
 Mapped ranks are beside PyTorch's symmetric memory, and those over tcp beside NCCL. It needs one
-GPU, MPS, PyTorch and the package multipeer. The plots need Matplotlib.
+GPU, MPS, Open MPI, PyTorch and the package multipeer. The plots need Matplotlib.
 """
 
 import argparse
 import importlib
-import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from harness import HERE, Bar, median, output, private_mps, report, size_name
-from network import NCCL_TUNINGS
+from harness import HERE, Bar, median, mpirun, output, private_mps, report, size_name, torch_job
+from nccl import TUNINGS
 
 RANKS = (2, 4)
 OURS = "multipeer"
@@ -39,28 +36,8 @@ def limit(work: str, size: int) -> float:
 
 
 def run_job(path: str, ranks: int, settings: Mapping[str, str]) -> Curves:
-    with tempfile.TemporaryDirectory() as folder:
-        processes = [
-            subprocess.Popen(
-                [
-                    sys.executable,
-                    HERE / "calls_rank.py",
-                    path,
-                    str(rank),
-                    str(ranks),
-                    f"{folder}/store",
-                ],
-                env={**os.environ, **settings},
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-            for rank in range(ranks)
-        ]
-        texts = [process.communicate()[0] for process in processes]
-    if any(process.returncode for process in processes):
-        sys.exit(f"the job of {ranks} ranks, {path}, has failed")
-    curves = {}
-    for work, libraries in json.loads(texts[0].splitlines()[-1]).items():
+    curves, command = {}, [sys.executable, str(HERE / "calls_rank.py"), path]
+    for work, libraries in torch_job(command, ranks, path, settings).items():
         name, ours = f"{work}, {path}, {ranks} ranks", libraries.pop(OURS)
         ((peer, theirs),) = libraries.items()
         curves[name] = [
@@ -85,10 +62,7 @@ def beside_the_best(rounds: Sequence[Bar]) -> Bar:
 
 def tcp_curves(ranks: int) -> Curves:
     """NCCL reads its settings once in a process, so each takes a job."""
-    tunings = [
-        {"NCCL_SOCKET_NTHREADS": str(t), "NCCL_NSOCKS_PERTHREAD": str(s)} for t, s in NCCL_TUNINGS
-    ]
-    jobs = [run_job("tcp", ranks, settings) for settings in ({}, *tunings)]
+    jobs = [run_job("tcp", ranks, settings) for settings in TUNINGS.values()]
     return {
         name: [beside_the_best(rounds) for rounds in zip(*(job[name] for job in jobs), strict=True)]
         for name in jobs[0]
@@ -113,6 +87,15 @@ def first_job() -> Bar:
     return Bar("a first job", "us", times[0], "the second, and 1.5 s", times[1] + 1.5e6, 1.0)
 
 
+def host_time() -> Bar:
+    prefix = Path(importlib.import_module("multipeer").library_path()).parents[1]
+    flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lmultipeer"]
+    with tempfile.TemporaryDirectory() as folder:
+        output(["cc", "-O2", HERE / "host_time.c", "-o", f"{folder}/program", *flags])
+        us = float(output([*mpirun(2), f"{folder}/program"]))
+    return Bar("the host's time for a call from C", "us", us, "our aim", 6, 1.0)
+
+
 def draw(curves: Curves, folder: Path) -> None:
     figures = importlib.import_module("matplotlib.figure")
     folder.mkdir(parents=True, exist_ok=True)
@@ -131,7 +114,7 @@ def main() -> None:
     parser.add_argument("--only", choices=("mapped", "tcp"), help="leave the other path out")
     args, curves = parser.parse_args(), {}
     with private_mps():
-        bars = [first_job()]
+        bars = [first_job(), host_time()]
         for ranks in RANKS:
             if args.only != "tcp":
                 curves.update(run_job("mapped", ranks, {}))

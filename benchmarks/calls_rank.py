@@ -145,16 +145,13 @@ def tcp(transport: Any, comm: Any) -> Curves:
 
 def main() -> None:
     path, rank, ranks, store = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", MULTIPEER_WAIT_TIMEOUT="20s")
-    # All ranks share a GPU. PyTorch must be told, and NCCL allows it only between hosts.
+    # All ranks share a GPU, and PyTorch must be told.
     os.environ.update(
         TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1", TORCH_SYMM_MEM_DISABLE_MULTICAST="1"
     )
-    if path == "tcp":
-        importlib.import_module("nccl").become_host(rank, {"MULTIPEER_HOST_ID": f"host{rank}"})
     torch.set_num_threads(1)
     torch.cuda.set_device(0)
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), ranks, rank)
+    dist.init_process_group("gloo", store, datetime.timedelta(seconds=60), ranks, rank)
     with multipeer.Transport.from_process_group() as transport:
         comm = multipeer.Communicator(transport.world)
         curves = {"mapped": mapped, "tcp": tcp}[path](transport, comm)

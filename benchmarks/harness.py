@@ -39,6 +39,34 @@ def mpirun(ranks: int) -> list[str]:
     return ["mpirun", *as_root, "--oversubscribe", "--bind-to", "none", "-n", str(ranks)]
 
 
+def own_host(rank: int) -> dict[str, str]:
+    """Ranks that differ in their host's id use the network. NCCL lets only those share a GPU."""
+    sockets = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return {"NCCL_HOSTID": f"host{rank}", "MULTIPEER_HOST_ID": f"host{rank}", **sockets}
+
+
+def torch_job(
+    command: Sequence[str | Path], ranks: int, path: str, settings: Mapping[str, str]
+) -> Any:
+    """Runs ranks that get their number, their count and a file to meet at, and returns the JSON
+    that rank 0 prints last. Unless the path is "mapped", each rank is a host."""
+    common = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "MULTIPEER_WAIT_TIMEOUT": "20s", **settings}
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            subprocess.Popen(
+                [*command, str(rank), str(ranks), f"file://{folder}/store"],
+                env=common if path == "mapped" else {**common, **own_host(rank)},
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            for rank in range(ranks)
+        ]
+        texts = [process.communicate()[0] for process in processes]
+    if any(process.returncode for process in processes):
+        sys.exit(f"the job of {ranks} ranks, {path}, has failed")
+    return json.loads(texts[0].splitlines()[-1])
+
+
 def mpi_flags(stage: str) -> list[str]:
     """The include (stage "compile") or library ("link") flags of Open MPI that nvcc accepts."""
     flags = output(["mpicc", f"--showme:{stage}"]).split()

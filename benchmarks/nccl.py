@@ -17,6 +17,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from queue import Queue
 
+from harness import own_host
+
+# NCCL's defaults, and the settings that can make its sockets faster.
+TUNINGS = {"default": {}} | {
+    f"{threads} threads x {sockets} sockets": {
+        "NCCL_SOCKET_NTHREADS": str(threads),
+        "NCCL_NSOCKS_PERTHREAD": str(sockets),
+    }
+    for threads, sockets in ((2, 2), (4, 1), (8, 1))
+}
 ROUND_TRIPS = 200
 SAMPLES = 9
 PATIENCE = 10  # seconds, for what takes about one
@@ -116,14 +126,8 @@ class Rank:
         return Figures(graph_us, stream_us, gbps)
 
 
-def become_host(rank: int, settings: Mapping[str, str]) -> None:
-    """Ranks that differ in their host's id may share a GPU, and use the network."""
-    os.environ.update(settings, NCCL_HOSTID=f"host{rank}")
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_GRAPH_MIXING_SUPPORT="0")
-
-
 def run_rank(rank: int, mailbox: Queue[bytes], size: int, settings: Mapping[str, str]) -> Figures:
-    become_host(rank, settings)
+    os.environ.update(settings, **own_host(rank), NCCL_GRAPH_MIXING_SUPPORT="0")
     me = Rank(rank, mailbox, size)
     watchdog = threading.Timer(PATIENCE, me.abort)
     watchdog.daemon = True

@@ -1,7 +1,7 @@
 """Measures multipeer's tcp transport over loopback, beside NCCL's sockets and beside iperf3.
 
-NCCL needs a GPU, MPS, and libnccl from NVIDIA's wheel or on the loader's path. A comparison whose
-GPU or program is missing is left out.
+The GPU's part needs MPS, PyTorch, the package multipeer, and libnccl from NVIDIA's wheel or on the
+loader's path. A comparison whose GPU or program is missing is left out.
 """
 
 import json
@@ -12,7 +12,7 @@ import subprocess
 import sys
 
 import nccl
-from harness import Bar, Multipeer, batch_bars, median, output, private_mps, report, size_name
+from harness import HERE, Bar, Multipeer, batch_bars, median, output, private_mps, report, size_name
 
 LARGE = 256 << 20
 # iperf3 sends one buffer again and again, so the put does too.
@@ -21,19 +21,11 @@ HOST_SIZE = 4 << 20
 ROUNDS = 15
 BATCH_ROUNDS = 3
 TCP = ("--transport", "tcp")
-# NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD.
-NCCL_TUNINGS = ((4, 1), (4, 2), (8, 1), (8, 2))
 
 
 def measure_nccl() -> dict[str, nccl.Figures]:
-    settings: dict[str, dict[str, str]] = {"default": {}}
-    for threads, sockets in NCCL_TUNINGS:
-        settings[f"{threads} threads x {sockets} sockets"] = {
-            "NCCL_SOCKET_NTHREADS": str(threads),
-            "NCCL_NSOCKS_PERTHREAD": str(sockets),
-        }
     figures = {}
-    for name, variables in settings.items():
+    for name, variables in nccl.TUNINGS.items():
         figures[name] = nccl.measure(LARGE, variables)
         print(f"NCCL, {name}: {figures[name]}", file=sys.stderr)
     return figures
@@ -48,7 +40,17 @@ def gpu_bars(ours: Multipeer) -> list[Bar]:
     for name, work in (("sendrecv", "send/recv"), ("put", "put")):
         rate = ours.bench(name, LARGE, LARGE, *TCP)[LARGE]["gbps"]
         bars.append(Bar(f"{work}, {size_name(LARGE)}", "GB/s", rate, f"NCCL, {fastest}", gbps, 1.5))
-    return bars + batch_bars(ours, *TCP)
+    return bars + batch_bars(ours, *TCP) + small_put_bars(ours)
+
+
+def small_put_bars(ours: Multipeer) -> list[Bar]:
+    job = [ours.path, "run", "-n", "2", "--", sys.executable, str(HERE / "small_puts.py")]
+    text = output(job, {"MULTIPEER_P2P": "off", "MULTIPEER_NETWORK": "tcp"})
+    rates = json.loads(text[text.index("{") :])
+    return [
+        Bar(f"puts of 8 B from 2,048 threads, {where}", "million/s", rate, "our aim", 5, 1)
+        for where, rate in rates.items()
+    ]
 
 
 def iperf3_gbps(flows: int) -> float:

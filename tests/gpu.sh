@@ -5,14 +5,14 @@
 #   tests/gpu.sh build FILE            only builds, into one archive: for a GPU machine with no Go
 #   tests/gpu.sh run FILE [PART...]    runs from that archive, in a checkout of the same commit
 #
-# It needs MPS, nvcc, Open MPI, and a python3 with pytest, PyTorch, CuPy, Triton, NCCL and NVSHMEM.
+# It needs MPS, nvcc, Open MPI, and a python3 with pytest, PyTorch, JAX, CuPy, Triton, NCCL and NVSHMEM.
 # Each part's log goes to the folder LOGS.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # The tests run side by side, and take turns on the GPU. Each benchmark then has it alone.
-tests=(go python python_without_mps)
-parts=("${tests[@]}" mapped collectives calls network plugin)
+tests=(go python frameworks python_without_mps)
+parts=("${tests[@]}" mapped collectives calls steps network plugin)
 shares=6
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -81,11 +81,13 @@ part_go() {
   return "$status"
 }
 
-part_python() { with_mps pytest python/tests/test_{torch,backend,training,blocking,arguments}.py; }
+part_python() { with_mps pytest python/tests/test_{torch,training,blocking,arguments}.py; }
+part_frameworks() { with_mps pytest python/tests/test_{nccl_programs,backend}.py; }
 part_python_without_mps() { pytest python/tests/test_{training,blocking,held_streams}.py; }
 part_mapped() { python3 benchmarks/mapped.py "$work/multipeer" --nvshmem "$work/nvshmem"; }
 part_collectives() { python3 benchmarks/collectives.py "$work/multipeer" --nvshmem "$work/nvshmem"; }
 part_calls() { python3 benchmarks/calls.py; }
+part_steps() { python3 benchmarks/frameworks.py; }
 part_network() { python3 benchmarks/network.py "$work/multipeer"; }
 part_plugin() { python3 benchmarks/plugin.py "$work/site/multipeer/native"; }
 

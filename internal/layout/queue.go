@@ -30,8 +30,8 @@ import (
 //   - A read or an atomic looks at the peer's memory only after all earlier writes and atomics of its
 //     queue are visible there.
 //   - A fenced request does not start until all earlier reads and atomics of its queue have ended.
-//   - An aligned inline write of 4 or 8 bytes is one atomic store. Atomics are in host byte order, and
-//     atomic among the queues of one rail.
+//   - An aligned inline write of 4 or 8 bytes is one atomic store, unless a shared queue gets it with the flag for
+//     a solicited event. Atomics are in host byte order, and atomic among the queues of one rail.
 //   - Completions come in order, for signalled requests and for errors. Each covers all earlier requests.
 //     Of a write it says only that the source may be reused, so a kernel flushes with a read. Of a read
 //     or an atomic it says that the peer has carried it out.

@@ -36,6 +36,7 @@ const (
 
 	segmentBytes = 16
 	inlineFlag   = 1 << 31
+	looseFlag    = 0x02
 	signalFlag   = 0x08
 	fenceFlags   = 0xe0
 	atomicBytes  = 8
@@ -47,6 +48,7 @@ type Request struct {
 	Signalled bool // it wants a completion
 	Fenced    bool // it must not start before earlier reads and atomics have ended
 	Inline    bool // a write whose bytes are in Data, and that has no Local
+	Loose     bool // an inline write that need not be one store, nor land behind the loose write before it
 	Index     uint16
 	Length    uint32
 	Peer      int32 // on a shared ring
@@ -66,7 +68,7 @@ func (r *Request) decode(block *[BlockBytes]byte, number uint32, index uint16) e
 	head, queue := be.Uint32(block[0:]), be.Uint32(block[4:])
 	*r = Request{
 		Op: Op(head), Index: index, Peer: int32(be.Uint32(block[12:])),
-		Signalled: block[11]&signalFlag != 0, Fenced: block[11]&fenceFlags != 0,
+		Signalled: block[11]&signalFlag != 0, Fenced: block[11]&fenceFlags != 0, Loose: block[11]&looseFlag != 0,
 		Remote: be.Uint64(block[16:]), RemoteKey: be.Uint32(block[24:]),
 	}
 	if head>>8 != uint32(index) || queue>>8 != number {

@@ -22,6 +22,7 @@ func TestOneSided(t *testing.T) {
 				g.sweep("comparisons", 1)
 				g.sweep("polls", 1)
 				g.sweep("many_adders", 300)
+				g.sweep("many_putters", 4)
 				g.sweep("barriers", 12)
 			})
 		})

@@ -83,7 +83,7 @@ func (c *Code) ptxFor(gpu device.Info) ([]byte, error) {
 			gpu.Name, gpu.Major, gpu.Minor)
 	case gpu.Major > 8 && gpu.DriverVersion >= recentDriver && c.SM90Recent != nil:
 		return c.SM90Recent, nil
-	case gpu.Major == 8 || c.SM90 == nil:
+	case gpu.Major == 8 || gpu.Major == 12 || c.SM90 == nil: // on sm_120 the bulk loads of that release are slow, and cost much memory
 		return c.SM80, nil
 	}
 	return c.SM90, nil

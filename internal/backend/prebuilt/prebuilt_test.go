@@ -12,7 +12,7 @@ import (
 
 func TestEachGPUGetsTheNewestPTXThatItRuns(t *testing.T) {
 	both, one := Code{SM80: []byte("80"), SM90: []byte("90")}, Code{SM80: []byte("80")}
-	for major, want := range map[int]string{8: "80", 9: "90", 10: "90"} {
+	for major, want := range map[int]string{8: "80", 9: "90", 10: "90", 12: "80"} {
 		gpu := device.Info{Major: major, DriverVersion: oldestDriver}
 		ptx, err := both.ptxFor(gpu)
 		require.NoError(t, err)

@@ -71,6 +71,9 @@ func Encode(r queue.Request, number uint32) (block [queue.BlockBytes]byte) {
 	if r.Signalled {
 		flags |= 0x08
 	}
+	if r.Loose {
+		flags |= 0x02
+	}
 	if r.Fenced {
 		flags |= 0x80
 	}

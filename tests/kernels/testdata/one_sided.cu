@@ -166,6 +166,29 @@ SCENARIO(many_adders) {
   }
 }
 
+// Every thread puts a few bytes of its own. Warps diverge, and their threads use two channels.
+SCENARIO(many_putters) {
+  constexpr size_t kPuts = 200;
+  for (unsigned round = 0; round < t.a.rounds; ++round) {
+    const size_t each = round % 2 ? 8 : 5 + round, n = each * kPuts;
+    t.guard(t.w.data() + t.in_at() + 16, n);
+    t.fill(t.w.data() + t.out_at(), n, t.key(t.h.rank(), round));
+    MUST(t.barrier());
+    for (size_t i = t.g.rank(); i < kPuts; i += t.g.size()) {
+      const mp::Channel channel = t.h.peer(t.next()).channel(round == 2 && i % 7 == 0);
+      const size_t to = t.in_at() + 16 + each * i, from = t.out_at() + each * i;
+      const mp::Status put = round == 3 && i % 3 == 0
+                                 ? channel.put(mp::this_thread(), t.w, to, t.w, from, each)
+                                 : channel.put_async(mp::this_thread(), t.w, to, t.w, from, each);
+      EXPECT(static_cast<bool>(put));
+    }
+    MUST(t.barrier());
+    EXPECT(t.holds(t.w.data() + t.in_at() + 16, n, t.key(t.prev(), round)));
+    t.g.sync();
+  }
+  MUST(t.barrier());
+}
+
 // No rank leaves a barrier before all have come to it.
 SCENARIO(barriers) {
   const size_t at = t.in_at();

@@ -10,6 +10,7 @@ type piece struct {
 	header
 	source span                  // where the body is, unless it is in data
 	data   [queue.MaxInline]byte // an inline body
+	loose  bool                  // the body is the next in its queue pair's buffer
 	slot   lease                 // staging for a source on the GPU
 
 	fetched flow.Ticket // the body is in the slot
@@ -18,8 +19,10 @@ type piece struct {
 	receipt receipt // of the last piece of a request
 }
 
-func (p *piece) body() []byte {
+func (p *piece) body(q *queuePair) []byte {
 	switch {
+	case p.loose:
+		return q.loose.Bytes()[:p.size]
 	case p.source.onGPU():
 		return p.slot.bytes
 	case p.source.region != nil:
@@ -92,9 +95,12 @@ func (s *session) send(q *queuePair, l *outPipeline) (sentLong bool) {
 		if long && budget <= 0 || !p.fetched.Done() {
 			break
 		}
-		sent, ok := s.conn.Send(p.encode(&s.head), p.body())
+		sent, ok := s.conn.Send(p.encode(&s.head), p.body(q))
 		if !ok {
 			break
+		}
+		if p.loose {
+			q.loose.Next(int(p.size))
 		}
 		if long {
 			p.done, sentLong, budget = sent, true, budget-p.bodyBytes()

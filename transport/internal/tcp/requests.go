@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -24,6 +25,7 @@ type queuePair struct {
 
 	waiting   fifo[request] // taken from the ring, and not yet all cut into pieces
 	cutBytes  int           // of the first of those
+	loose     bytes.Buffer  // the bodies of the loose writes that have not been sent
 	unflushed bool          // there has been a write since the last question
 
 	requests outPipeline
@@ -118,10 +120,31 @@ func (n *network) takeRequest(number int, ring *queue.SharedRing) {
 		s.abort(fmt.Errorf("a kernel's %w", err), why)
 		s.syndrome = cmp.Or(s.syndrome, why) // also if the peer had left
 	}
-	*s.queue(number).waiting.push() = request{*r, local, receipt{
+	q := s.queue(number)
+	if r.Loose = r.Loose && r.Inline && !s.ended; r.Loose {
+		if q.loose.Write(r.Data[:r.Length]); q.join(r) {
+			return
+		}
+	}
+	*q.waiting.push() = request{*r, local, receipt{
 		ring: ring, index: r.Index, needsNoData: r.Op == queue.Write || toInbox, flushes: r.Op == queue.Read && toInbox,
 	}}
 	s.wake()
+}
+
+// join makes a loose write a part of the one before, if it continues that. The target then makes one copy for the
+// puts of a whole warp. The joined write completes as its last part, so the earlier ones have nothing left to wait for.
+func (q *queuePair) join(r *queue.Request) bool {
+	if q.waiting.len() == 0 {
+		return false
+	}
+	last := q.waiting.at(q.waiting.tail - 1)
+	if !last.Loose || last.RemoteKey != r.RemoteKey || last.Remote+uint64(last.Length) != r.Remote || last.Length+r.Length > minInline {
+		return false
+	}
+	last.receipt.finish(0)
+	last.Length, last.receipt.index = last.Length+r.Length, r.Index
+	return true
 }
 
 // probe queues a probe behind all requests that may not have taken effect. It returns the count of those probes,
@@ -178,6 +201,8 @@ func (s *session) cutPiece(q *queuePair, r *request) {
 	switch {
 	case r.Op != queue.Write:
 		q.ask(p, r.local.part(at, size))
+	case r.Loose:
+		p.loose, q.unflushed = true, true
 	case r.Inline:
 		p.data, q.unflushed = r.Data, true
 	default:

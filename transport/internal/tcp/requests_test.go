@@ -64,6 +64,26 @@ func TestScatteredBlocksGoThereAndBack(t *testing.T) {
 	})
 }
 
+func TestNeighbouringPutsTravelAsOne(t *testing.T) {
+	const puts, size, gapAt = 900, 27, 800
+	eachSetup(t, 32<<10, func(t *testing.T, s setup) {
+		a, b := s.pair(t)
+		data, want := noise(1, s.windowBytes), make([]byte, s.windowBytes)
+		var requests []queue.Request
+		for i := range puts {
+			at := i*size + i/gapAt
+			r := a.request(queue.Write, 0, at, size)
+			r.Inline, r.Loose = true, true
+			copy(want[at:], r.Data[:copy(r.Data[:size], data[at:])])
+			requests = append(requests, r)
+		}
+		a.network.proxy.do(func() { a.post(0, append(requests, a.inboxRequest(queue.Read, 0))...) })
+		require.Zero(t, a.await(0))
+		assert.Equal(t, want, b.contents())
+		b.network.proxy.do(func() { assert.EqualValues(t, 3, b.session().landed, "a run ends at its longest, and at the gap") })
+	})
+}
+
 // A script is random requests of one queue, and their effect on copies of the two windows. It keeps to three
 // areas of its own: sources and results here, and targets there.
 type script struct {

@@ -37,6 +37,7 @@ class BulkPipeline {
  private:
   static constexpr uint32_t kStages = 6;
   static constexpr uint32_t kStoring = 2;  // stages being stored; the rest are being loaded
+  static constexpr uint32_t kWriting = 3;  // steps whose stores may not have reached the peer
 
   struct Job {
     const char* src;
@@ -50,6 +51,7 @@ class BulkPipeline {
     uint64_t mbarriers[kStages];
     uint64_t progress;
     Job jobs[kStages];
+    uint32_t out_marks[kWriting + 1];
   };
 
   MULTIPEER_FN BulkPipeline(char* scratch, uint32_t bytes)
@@ -114,7 +116,12 @@ class BulkPipeline {
       const Marks marks = start_store();
       out_mark = marks.out;
       done.in = marks.in;
-      if (stored_ - written > kStoring) done.out = job(written++).marks.out;
+      if constexpr (Route::kHasEnds) {
+        control_->out_marks[(stored_ - 1) % (kWriting + 1)] = out_mark;
+        bulk_await_stores<kWriting>();
+        if (stored_ - written > kWriting)
+          done.out = control_->out_marks[written++ % (kWriting + 1)];
+      }
       reporter.report(route, done, false);
     }
   }
@@ -147,7 +154,7 @@ class BulkPipeline {
       j.dst[i] = j.src[i];
       if (j.also) j.also[i] = j.src[i];
     }
-    bulk_await_stores<kStoring>();
+    bulk_await_stages<kStoring>();
     ++stored_;
     return j.marks;
   }

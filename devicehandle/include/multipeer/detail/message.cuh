@@ -22,7 +22,7 @@ MULTIPEER_FN bool run_staged(const Group& group, Route& route, const F& f, size_
                              Pointers... buffers) {
   bool ok = false;
   if (!F::kIsIdentity || !try_bulk(group, route, ok, bytes, buffers...)) {
-    ok = run_with_threads(group, route, f);
+    ok = run_with_threads(group, route, bytes, f);
   }
   if (ok && group.is_leader()) {
     route.in.commit();

@@ -205,7 +205,7 @@ MULTIPEER_OUTLINE bool post(QueuePath path, const Transfer& t, const WordUpdate&
       const Address remote{t.remote_region->remote + t.remote_offset + at,
                            t.remote_region->keys[q.rail].remote};
       const Address local{address(t.local + at), t.local_region->keys[q.rail].local};
-      batch.add(inlined ? Request::write_inline(remote, t.local, bytes)
+      batch.add(inlined ? Request::write_inline(remote, t.local, bytes).loose_if(q.shared)
                         : Request::transfer(t.opcode, remote, local, bytes),
                 awaits && !lags);
     }

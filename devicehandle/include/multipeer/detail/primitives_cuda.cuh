@@ -241,6 +241,40 @@ MULTIPEER_FN bool named_barrier(unsigned id, unsigned threads, bool vote) {
 
 MULTIPEER_FN bool block_barrier(unsigned /*threads*/, bool vote) { return __syncthreads_and(vote); }
 
+// Threads of a warp that happen to make one call at the same moment, with equal keys. Each of them
+// must then make the same calls of this object.
+class Companions {
+ public:
+  // A thread is alone if there would be more than `most`.
+  MULTIPEER_FN Companions(uint64_t key, uint32_t most) : mask_(__activemask()) {
+    if (size() > 1) mask_ = __match_any_sync(mask_, key);
+    if (size() > most) mask_ = lanes_below() + 1;
+  }
+
+  MULTIPEER_FN uint32_t size() const { return __popc(mask_); }
+  MULTIPEER_FN uint32_t rank() const { return __popc(mask_ & lanes_below()); }
+  MULTIPEER_FN bool is_last() const { return rank() + 1 == size(); }
+
+  // Both are barriers.
+  MULTIPEER_FN bool any(bool vote) const {
+    __syncwarp(mask_);
+    return __any_sync(mask_, vote);
+  }
+  MULTIPEER_FN uint64_t from_last(uint64_t value) const {
+    __syncwarp(mask_);
+    return __shfl_sync(mask_, value, 31 - __clz(mask_));
+  }
+
+ private:
+  MULTIPEER_FN static uint32_t lanes_below() {
+    uint32_t lanes;
+    asm("mov.u32 %0, %%lanemask_lt;" : "=r"(lanes));
+    return lanes;
+  }
+
+  uint32_t mask_;
+};
+
 // ---- Waiting.
 
 MULTIPEER_FN uint64_t now_ns() {
@@ -305,17 +339,24 @@ MULTIPEER_FN void mbarrier_invalidate(uint64_t* mbarrier) {
   asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(mbarrier)) : "memory");
 }
 
+// The form for a cluster is the only one before CUDA 12.8. On sm_120 it is a slow call into the
+// driver's own code.
+#if MULTIPEER_CUDA_AT_LEAST(12, 8)
+#define MULTIPEER_BULK_LOAD "cp.async.bulk.shared::cta.global"
+#else
+#define MULTIPEER_BULK_LOAD "cp.async.bulk.shared::cluster.global"
+#endif
+
 MULTIPEER_FN void bulk_load(void* stage, const void* src, uint32_t bytes, uint64_t* mbarrier) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(mbarrier)),
       "r"(bytes)
       : "memory");
   if (bytes == 0) return;
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(stage)),
-      "l"(src), "r"(bytes), "r"(shared_address(mbarrier))
-      : "memory");
+  asm volatile(MULTIPEER_BULK_LOAD
+               ".mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(stage)),
+               "l"(src), "r"(bytes), "r"(shared_address(mbarrier))
+               : "memory");
 }
 
 // Waits for the mbarrier's load number `use`, counted from 0. No peer is involved, so the wait
@@ -339,11 +380,18 @@ MULTIPEER_FN void bulk_store(void* dst, const void* stage, uint32_t bytes) {
                : "memory");
 }
 
-// Ends a batch of stores, and waits until all but the last kPending batches are written.
+// Ends a batch of stores, and waits until all but the last kPending batches have read their stages.
+template <int kPending>
+MULTIPEER_FN void bulk_await_stages() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read %0;" ::"n"(kPending)
+               : "memory");
+}
+
+// Waits until all but the last kPending batches are written. Over a link that is a round trip
+// later.
 template <int kPending>
 MULTIPEER_FN void bulk_await_stores() {
-  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group %0;" ::"n"(kPending)
-               : "memory");
+  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 #else

@@ -153,6 +153,16 @@ inline bool block_barrier(unsigned threads, bool vote = true) {
   return host::barrier(0, threads, vote);
 }
 
+// A block's threads take turns, so none has company.
+struct Companions {
+  Companions(uint64_t /*key*/, uint32_t /*most*/) {}
+  uint32_t size() const { return 1; }
+  uint32_t rank() const { return 0; }
+  bool is_last() const { return true; }
+  bool any(bool vote) const { return vote; }
+  uint64_t from_last(uint64_t value) const { return value; }
+};
+
 inline uint64_t now_ns() { return host::now_ns(); }
 
 inline bool time_to_check() { return true; }
@@ -180,6 +190,8 @@ inline void bulk_store(void* dst, const void* stage, uint32_t bytes) {
   __builtin_memcpy(dst, stage, bytes);
 }
 
+template <int kPending>
+inline void bulk_await_stages() {}
 template <int kPending>
 inline void bulk_await_stores() {}
 

@@ -91,6 +91,9 @@ MULTIPEER_COLD bool await_completion(Watch watch, Queue* queue, uint64_t mark) {
 //   batch.add(...), batch.add(...);
 //   return batch.submit();
 //
+// Threads of a warp that do so together share one reservation and one doorbell, which the last of
+// them makes. So between these calls a thread must not wait for anything else, or leave.
+//
 // The last request in each half of the ring asks for a completion, and its batch always rings the
 // doorbell. So the completion that frees a batch's slots never depends on that batch or on a later
 // one. The last request of every batch asks for a completion too, by which the host can tell when a
@@ -100,26 +103,41 @@ class Batch {
   MULTIPEER_FN Batch(const Watch& watch, Queue& queue, uint32_t count)
       : watch_(watch.of_transport()),
         q_(queue),
-        first_(fetch_add_local(&queue.reserved, count)),
-        end_(first_ + count) {}
+        threads_(address(&queue) ^ uint64_t{count} << 48, queue.depth / 2 / count),
+        count_(count),
+        end_(
+            threads_.from_last(threads_.is_last() ? fetch_add_local(&queue.reserved, total()) : 0) +
+            (threads_.rank() + 1) * count) {}
 
-  // The batch is complete when Queue::completed reaches this mark.
+  // This thread's requests are complete when Queue::completed reaches this mark.
   MULTIPEER_FN uint64_t end() const { return end_; }
 
   MULTIPEER_FN bool await_room() const {
     const uint64_t mark = end_ - q_.depth;
-    return reached(acquire_local(&q_.completed), mark) || await_completion(watch_, &q_, mark);
+    return threads_.any(threads_.is_last() && (reached(acquire_local(&q_.completed), mark) ||
+                                               await_completion(watch_, &q_, mark)));
   }
 
   // A request that someone will wait for must be `awaited`.
   MULTIPEER_FN void add(const Request& request, bool awaited = false) {
-    const uint64_t index = first_ + added_++;
+    const uint64_t index = end_ - count_ + added_++;
     const bool urgent = awaited || ((index + 1) & (q_.depth / 2 - 1)) == 0;
     Vector* block = in_global(q_.ring) + (index & (q_.depth - 1)) * kRequestSegments;
-    last_word_ = request.encode(block, index, q_.number, urgent || index + 1 == end_,
-                                q_.shared ? watch_.peer : 0);
+    last_word_ =
+        request.encode(block, index, q_.number, urgent || (index + 1 == end_ && threads_.is_last()),
+                       q_.shared ? watch_.peer : 0);
     urgent_ |= urgent;
   }
+
+  // The first vote is a barrier, which puts the other threads' requests and data before the last
+  // one's release.
+  MULTIPEER_FN bool submit() const {
+    const bool urgent = threads_.any(urgent_);
+    return threads_.any(threads_.is_last() && publish(urgent));
+  }
+
+ private:
+  MULTIPEER_FN uint32_t total() const { return threads_.size() * count_; }
 
   // Publishes the batch, after all batches that were reserved before it. If another has been
   // reserved since, and no request here is urgent, the later batch's doorbell serves both. A shared
@@ -130,13 +148,14 @@ class Batch {
   // release keeps it behind that store, and behind the queue's earlier doorbells. Other queues may
   // share the doorbell register with no lock: a doorbell is one store, which names its queue and
   // reaches the NIC whole.
-  MULTIPEER_FN bool submit() const {
+  MULTIPEER_FN bool publish(bool urgent) const {
+    const uint64_t first = end_ - total();
     for (Spin spin;;) {
       const uint64_t published = acquire_local(&q_.published);
-      if (published == first_) break;
-      if (!spin.again(watch_, {Wait::queue_turn, q_.number, first_, published})) return false;
+      if (published == first) break;
+      if (!spin.again(watch_, {Wait::queue_turn, q_.number, first, published})) return false;
     }
-    if (urgent_ || q_.shared || load_local(&q_.reserved) == end_) {
+    if (urgent || q_.shared || load_local(&q_.reserved) == end_) {
       store_release(q_.record + 1, big_endian(static_cast<uint32_t>(end_ & 0xffff)));
       if (q_.doorbell) release_to_register(q_.doorbell, last_word_);
     }
@@ -144,10 +163,12 @@ class Batch {
     return true;
   }
 
- private:
   const Watch watch_;  // the transport's: a batch that is reserved and never published blocks all
   Queue& q_;
-  uint64_t first_, end_, last_word_ = 0;
+  const Companions threads_;
+  const uint32_t count_;
+  const uint64_t end_;
+  uint64_t last_word_ = 0;
   uint32_t added_ = 0;
   bool urgent_ = false;
 };

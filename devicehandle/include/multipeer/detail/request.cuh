@@ -64,6 +64,13 @@ class Request {
     return request;
   }
 
+  // The same write, which a proxy may copy together with its neighbours, in any order of bytes.
+  MULTIPEER_FN Request loose_if(bool is) const {
+    Request request = *this;
+    request.flags_ = is ? kLoose : 0;
+    return request;
+  }
+
   // Writes the request into a block of the ring, as number `index` of a queue pair. Returns its
   // first word, which is the value to store in the doorbell register. A shared queue needs the
   // destination's rank, which takes the place of the immediate data.
@@ -80,7 +87,7 @@ class Request {
   }
 
  private:
-  static constexpr uint32_t kCompletionWanted = 0x08, kFence = 0x80;
+  static constexpr uint32_t kLoose = 0x02, kCompletionWanted = 0x08, kFence = 0x80;
 
   MULTIPEER_FN Request(Opcode opcode, uint32_t segments, Address remote, Vector third,
                        Vector fourth)

@@ -15,10 +15,14 @@ constexpr unsigned kThreadsToSpareAWarp = 256;
 // It waits only when every finished step has been reported, so this overlap cannot cause a
 // deadlock.
 template <class Group, class Route, class F>
-MULTIPEER_FN bool run_with_threads(const Group& group, Route& route, const F& f) {
-  constexpr uint32_t kNoLimit = 1u << 31;
-  const unsigned spared = group.size() >= kThreadsToSpareAWarp ? 32 : 0;
+MULTIPEER_FN bool run_with_threads(const Group& group, Route& route, size_t bytes, const F& f) {
+  // A step of two rounds of loads takes as long as a report. Longer ones only delay the receiver.
+  constexpr uint32_t kThreadBytes = 128, kLeastLimit = 32 * 1024;
+  const bool overlaps = bytes > kThreadBytes * group.size();
+  const unsigned spared = overlaps && group.size() >= kThreadsToSpareAWarp ? 32 : 0;
   const Threads threads{group.rank() - spared, group.size() - spared};
+  const uint32_t limit =
+      kThreadBytes * threads.size < kLeastLimit ? kLeastLimit : kThreadBytes * threads.size;
 
   for (bool ready = false;;) {
     const Marks done = route.marks();
@@ -28,7 +32,7 @@ MULTIPEER_FN bool run_with_threads(const Group& group, Route& route, const F& f)
     }
     if (route.finished()) return true;
 
-    const Step step = route.peek(kNoLimit);
+    const Step step = route.peek(limit);
     if (!ready && !group.all(!group.is_leader() ||
                              (route.in.await(step.marks.in) && route.out.await(step.marks.out)))) {
       return false;
@@ -40,7 +44,7 @@ MULTIPEER_FN bool run_with_threads(const Group& group, Route& route, const F& f)
       route.out.report_progress(done.out, false);
       route.in.report_progress(done.in, false);
       if (ready) {
-        const Marks next = route.peek(kNoLimit).marks;
+        const Marks next = route.peek(limit).marks;
         ready = route.in.ready(next.in) && route.out.ready(next.out);
       }
     }
