@@ -24,7 +24,8 @@ func mp_communicator_new(ctx C.mp_context, h C.mp_team, options *C.const_communi
 		out, tm, o := result(out), teams.get(h), sizedStruct("mp_communicator_options", options)
 		c, err := collective.New(ctx, tm.Team, collective.Options{
 			Blocks: int(o.blocks), Name: C.GoString(o.name), FailAlone: o.fail_alone != 0, SwitchSums: o.switch_sums != 0,
-			Channels: int(o.channels), Signals: int(o.signals), Barriers: int(o.barriers), StagingBytes: int(o.staging_bytes),
+			OverlappingMessages: o.overlapping_messages != 0,
+			Channels:            int(o.channels), Signals: int(o.signals), Barriers: int(o.barriers), StagingBytes: int(o.staging_bytes),
 		})
 		if err != nil {
 			return err

@@ -22,7 +22,7 @@ trap 'rm -rf "$scratch"' EXIT
 
 # The library exports what its headers declare, and nothing of Go's runtime or its own kernels.
 functions=$(grep -ohE '\bmp_[a-z_]+\(' include/*.h | sort -u | tr '(\n' '; ')
-echo "{ global: $functions mp_python_capsule; ncclNet*; local: *; };" >"$scratch/exports"
+echo "{ global: $functions mp_python_*; ncclNet*; local: *; };" >"$scratch/exports"
 
 # go-nvml needs lazy binding, which neither ctypes nor NCCL gives: hence purego_nvml.
 CGO_ENABLED=1 go build -buildmode=c-shared -tags purego_nvml -trimpath -buildvcs=false -o "$scratch/$soname" \

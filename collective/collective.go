@@ -30,6 +30,9 @@ type Options struct {
 	Blocks int
 	// SwitchSums lets an NVSwitch sum floating-point numbers, which is faster. The bits of a sum may then differ between runs.
 	SwitchSums bool
+	// OverlappingMessages lets a receive of [Communicator.SendRecv] overlap another message of its group, as NCCL does. The
+	// bytes that they share are then unspecified, here and where they are sent.
+	OverlappingMessages bool
 
 	// Name lets communicators of the same ranks be made at the same time, or in different orders, as two libraries in one
 	// process would: members meet those that give the same name.
@@ -50,21 +53,23 @@ type Options struct {
 //
 // It takes none of the transport's channels, signals or barriers, and leaves its own to [Communicator.Team].
 type Communicator struct {
-	team      *transport.Team // that it was made for
-	space     *transport.Space
-	failAlone bool
-	kernels   *kernels
-	order     *device.Order
-	mates     []int // the members of the rank's domain
-	model     model
-	window    *transport.Window // of the domain
-	arg       workspace
-	mail      mail
-	scales    scales
-	last      atomic.Uint32 // the last call's method and blocks, in 16 bits each
-	layers    atomic.Uint64 // how many Experts it has had
-	queueing  atomic.Bool
-	closed    atomic.Bool
+	team       *transport.Team // that it was made for
+	space      *transport.Space
+	failAlone  bool
+	mayOverlap bool
+	kernels    *kernels
+	order      *device.Order
+	mates      []int // the members of the rank's domain
+	model      model
+	window     *transport.Window // of the domain
+	arg        workspace
+	mail       mail
+	scales     scales
+	lastChoice atomic.Pointer[madeChoice]
+	last       atomic.Uint32 // the last call's method and blocks, in 16 bits each
+	layers     atomic.Uint64 // how many Experts it has had
+	queueing   atomic.Bool
+	closed     atomic.Bool
 }
 
 // New makes a communicator for a team, which must outlive it.
@@ -81,7 +86,7 @@ func New(ctx context.Context, team *transport.Team, o Options) (*Communicator, e
 	if err != nil {
 		return nil, fmt.Errorf("cannot make a communicator: %w", err)
 	}
-	c := &Communicator{team: team, space: space, failAlone: o.FailAlone, scales: scales{byOp: map[Op]Scale{}}}
+	c := &Communicator{team: team, space: space, failAlone: o.FailAlone, mayOverlap: o.OverlappingMessages, scales: scales{byOp: map[Op]Scale{}}}
 	if err := c.open(ctx, o); err != nil {
 		_ = c.Close(ctx) // what it cannot free goes with the transport
 		return nil, fmt.Errorf("cannot make a communicator: %w", err)
@@ -123,7 +128,7 @@ func (c *Communicator) Lanes() int { return int(c.arg.Lanes) }
 // Blocks returns a grid for a kernel of one's own, in which block i takes lane i and its share of that many bytes. It is
 // the grid of an all-reduce of those bytes on a stream.
 func (c *Communicator) Blocks(bytes int) int {
-	return c.model.choose(allReduce, min(max(bytes, 0), maxBytes), true).blocks
+	return c.model.choose(allReduce, min(max(bytes, 0), maxBytes), general).blocks
 }
 
 // Handle returns the communicator as a kernel takes it. After Close, it is one whose calls are refused.

@@ -33,11 +33,31 @@ const gpuThreads = 512
 
 // kernels are those of one communicator's stream calls.
 type kernels struct {
-	packets                         *device.Kernel // nil across domains
-	large, uneven, sendRecv, upload *device.Kernel
+	packets, large           kernelSet // the same across domains
+	uneven, sendRecv, upload *device.Kernel
 
 	threads int
 	fit     int // how many blocks of any of them the device runs at once
+}
+
+// A kernelSet has the kernels of one algorithm.
+type kernelSet struct {
+	general, copies *device.Kernel
+	sums            [BFloat16 + 1]*device.Kernel
+}
+
+func (k *kernels) forTask(work *task, how choice) *device.Kernel {
+	set := &k.packets
+	if how.algorithm == large {
+		set = &k.large
+	}
+	switch {
+	case !how.quick:
+		return set.general
+	case work.Call.gathersOutput():
+		return set.copies
+	}
+	return set.sums[work.Type]
 }
 
 func loadKernels(dev *device.Device, across bool) (k *kernels, err error) {
@@ -51,10 +71,18 @@ func loadKernels(dev *device.Device, across bool) (k *kernels, err error) {
 		}
 		return kernel
 	}
+	findSet := func(code *prebuilt.Code, name string) kernelSet {
+		set := kernelSet{general: find(code, name), copies: find(code, "quick_"+name+"_copy")}
+		for t := range set.sums {
+			set.sums[t] = find(code, "quick_"+name+"_"+Type(t).String())
+		}
+		return set
+	}
 	if across {
-		k.large, k.uneven = find(&acrossCode, "across"), find(&acrossCode, "uneven_across")
+		k.large, k.uneven = findSet(&acrossCode, "across"), find(&acrossCode, "uneven_across")
+		k.packets = k.large
 	} else {
-		k.packets, k.large, k.uneven = find(&withinCode, "packets"), find(&withinCode, "within"), find(&withinCode, "uneven_within")
+		k.packets, k.large, k.uneven = findSet(&withinCode, "packets"), findSet(&withinCode, "within"), find(&withinCode, "uneven_within")
 	}
 	k.sendRecv, k.upload = find(&messageCode, "send_recv"), find(&messageCode, "upload")
 	return k, err

@@ -1,6 +1,7 @@
 package collective
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"structs"
@@ -33,10 +34,11 @@ type lifetimes struct {
 
 // A launch is one kernel of a stream call.
 type launch struct {
-	kernel *device.Kernel
-	blocks int
-	args   []any // after those that every kernel takes
-	things []int // for which it takes its turn; by default the lanes
+	kernel  *device.Kernel
+	blocks  int
+	threads int   // the most that can be of use, or 0
+	args    []any // after those that every kernel takes
+	things  []int // for which it takes its turn; by default the lanes
 
 	// What a graph must not use after it is freed: the windows in args, up to three addresses, and the lifetimes in its list.
 	windows   []*transport.Window
@@ -117,7 +119,7 @@ func (c *Communicator) start(s *device.Stream, l *launch) error {
 		life := c.team.Transport().LifetimeAt(address)
 		uses, checked.PointedAt[i] = append(uses, life), [16]byte(life.KernelArg())
 	}
-	config := device.LaunchConfig{Grid: device.Dim3{X: l.blocks}, Block: device.Dim3{X: c.kernels.threads}, Uses: uses}
+	config := device.LaunchConfig{Grid: device.Dim3{X: l.blocks}, Block: device.Dim3{X: min(c.kernels.threads, cmp.Or(l.threads, gpuThreads))}, Uses: uses}
 	turn := device.Turn{Order: c.order, Things: l.things, Ends: l.blocks}
 	if l.things == nil {
 		turn.Things = lanesOnly

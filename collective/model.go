@@ -41,10 +41,12 @@ var fabricCosts = [...]struct {
 	rate          int // out of one member
 	// What one block loads and stores, in packets and otherwise, and the cost of one more block.
 	packetRate, blockRate, block int
+	// What a general kernel takes for its own bookkeeping in each exchange or step, if it makes several.
+	overhead int
 }{
-	oneGPU:     {packets: 1200, step: 3500, rate: 1500, packetRate: 24, blockRate: 50, block: 8},
-	nvLink:     {packets: 2000, step: 4500, rate: 300, packetRate: 24, blockRate: 25, block: 8},
-	pcie:       {packets: 2500, step: 5000, rate: 20, packetRate: 12, blockRate: 12, block: 40},
+	oneGPU:     {packets: 1000, step: 1500, rate: 1500, packetRate: 30, blockRate: 60, block: 8, overhead: 4000},
+	nvLink:     {packets: 2000, step: 2500, rate: 300, packetRate: 30, blockRate: 25, block: 8, overhead: 4000},
+	pcie:       {packets: 2500, step: 3000, rate: 20, packetRate: 12, blockRate: 12, block: 40, overhead: 4000},
 	hostMemory: {packets: 400, step: 700, rate: 20, packetRate: 1, blockRate: 10, block: 10_000},
 }
 
@@ -78,18 +80,49 @@ type model struct {
 	fabric  fabric
 	network network
 	lanes   int
+
+	quick      bool // the team is one for the quick kernels
+	multicasts bool
+}
+
+// A form is what a call's type and operation allow.
+type form int
+
+const (
+	noPackets form = iota // no type could hold its partial results, or it scales its input first
+	general
+	quickForm
+)
+
+// The quick kernels use no switch. That wins back the general kernels' overhead from this size on.
+const leastMulticastBytes = 4 << 20
+
+// suitsQuickKernels takes how many members a member maps at most, itself included.
+func (g geometry) suitsQuickKernels(mapped int) bool {
+	return g.members > 1 && (g.domains == 1 && g.members <= maxQuickMates || mapped == 1 && g.members <= radix)
+}
+
+// ringBytes returns the size of a channel across domains. A send never waits for its receiver, as the ring holds two
+// messages. The quick kernels have two under way, and need room beyond those.
+func (m *model) ringBytes() int {
+	if m.quick {
+		return 4 * m.messageBytes
+	}
+	return 2 * m.messageBytes
 }
 
 // A choice says how a stream call runs. Each block takes share bytes of every piece.
 type choice struct {
 	algorithm     algorithm
 	blocks, share int
+	quick         bool
 }
 
 const never = math.MaxInt
 
 // choose returns the fastest way to make a call whose pieces have that size.
-func (m *model) choose(kind call, bytes int, suitsPackets bool) choice {
+func (m *model) choose(kind call, bytes int, f form) choice {
+	quick := m.quick && f == quickForm && (!m.multicasts || bytes < leastMulticastBytes || kind == allToAll)
 	best, least, lanes := choice{}, never, m.lanes
 	if m.domains > 1 {
 		lanes = min(lanes, lanesAcross)
@@ -97,8 +130,8 @@ func (m *model) choose(kind call, bytes int, suitsPackets bool) choice {
 	for blocks := 1; ; blocks = min(2*blocks, lanes) {
 		share := roundUp(ceil(max(bytes, 1), blocks), line)
 		for a := oneStep; a <= large; a++ {
-			c := choice{a, ceil(max(bytes, 1), share), share}
-			if time := m.time(kind, c); time < least && (suitsPackets || a == large || m.domains > 1) {
+			c := choice{a, ceil(max(bytes, 1), share), share, quick}
+			if time := m.time(kind, c); time < least && (f != noPackets || a == large || m.domains > 1) {
 				best, least = c, time
 			}
 		}
@@ -115,7 +148,7 @@ func (m *model) oneStepBytes() int {
 		most = 1 << 30
 	}
 	for bytes := line; bytes < most; bytes *= 2 {
-		if m.time(allReduce, choice{twoSteps, 1, 2 * bytes}) < m.time(allReduce, choice{oneStep, 1, min(2*bytes, most)}) {
+		if m.time(allReduce, choice{twoSteps, 1, 2 * bytes, false}) < m.time(allReduce, choice{oneStep, 1, min(2*bytes, most), false}) {
 			return bytes
 		}
 	}
@@ -142,7 +175,7 @@ func (m *model) time(kind call, c choice) int {
 	switch {
 	case c.algorithm == oneStep && c.share <= m.smallBytes:
 		sent *= 2
-	case c.algorithm == twoSteps && kind == allReduce && c.share <= m.smallBytes/2*n:
+	case c.algorithm == twoSteps && kind == allReduce && !c.quick && c.share <= m.smallBytes/2*n:
 		latency, moved, sent = 2*latency, 2*moved/n, 4*sent/n
 	case c.algorithm != large:
 		return never
@@ -150,6 +183,12 @@ func (m *model) time(kind call, c choice) int {
 		latency, rate, moved, sent = 2*f.step, f.blockRate, 2*c.share, 2*sent/n
 	default:
 		latency, rate = 2*f.step, f.blockRate
+	}
+	if !c.quick && c.algorithm != oneStep {
+		latency += 2 * f.overhead
+	}
+	if !c.quick && c.algorithm == large {
+		latency += f.overhead
 	}
 	return latency + c.blocks*f.block + max(moved/rate, c.blocks*sent/f.rate)
 }
@@ -174,6 +213,9 @@ func (m *model) timeAcross(kind call, c choice) int {
 		chunk, sent = chunk*m.rails, sent/m.rails
 	}
 	chunks, latency := ceil(c.share, chunk), rounds*net.round
+	if !c.quick {
+		latency += 2 * rounds * f.overhead
+	}
 	if m.rails > 1 {
 		latency += 2 * f.step
 	}

@@ -27,13 +27,14 @@ func (c *Communicator) open(ctx context.Context, o Options) error {
 	}
 	rails := len(slices.MaxFunc(domains, func(a, b []int) int { return len(a) - len(b) }))
 	c.model = model{geometry: newGeometry(team.Size(), len(domains), rails, all.Lanes, all.Narrow), fabric: all.Fabric, network: all.Network, lanes: all.Lanes}
+	// Two mates gain nothing from the switch, and it has few slots for multicast.
+	c.model.quick, c.model.multicasts = c.model.suitsQuickKernels(all.Mapped), all.Fabric == nvLink && rails > 2 && !all.Narrow
 	if err := c.mail.open(ctx, c.space, all); err != nil {
 		return err
 	}
 	var table []byte
 	if len(domains) > 1 {
-		// A send never waits for its receiver, as a ring holds two messages.
-		channels, err := c.space.AddChannels(ctx, transport.ChannelOptions{Channels: all.Lanes, StagingBytes: 2 * c.model.messageBytes, OtherDomains: true})
+		channels, err := c.space.AddChannels(ctx, transport.ChannelOptions{Channels: all.Lanes, StagingBytes: c.model.ringBytes(), OtherDomains: true})
 		if err != nil {
 			return err
 		}
@@ -78,9 +79,7 @@ func (c *Communicator) openWorkspace(ctx context.Context, domain *transport.Team
 	if all.SwitchSums {
 		w.Traits |= switchSums
 	}
-	// Two mates gain nothing from the switch, and it has few slots for multicast.
-	multicasts := all.Fabric == nvLink && domain.Size() > 2 && !all.Narrow
-	if c.window, err = newWindow(ctx, domain, w.lanesEnd()+c.mail.bytes(), multicasts); err != nil {
+	if c.window, err = newWindow(ctx, domain, w.lanesEnd()+c.mail.bytes(), c.model.multicasts && domain.Size() > 2); err != nil {
 		return err
 	}
 	c.mail.place(c.window.Ptr().Add(w.lanesEnd()))

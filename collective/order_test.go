@@ -85,7 +85,7 @@ func TestAKernelWritesNothingOnceItsWindowIsFreed(t *testing.T) {
 		g.write(0, []byte{1})
 		src, old := g.at(0), g.sibling().data
 		work := task{Dst: Place{Window: old}.arg(), Src: src.arg(), Call: broadcast, Bytes: 1, Count: 1, Share: line, Algorithm: oneStep}
-		replay := launch{kernel: g.kernels.packets, blocks: 1, args: []any{work}}
+		replay := launch{kernel: g.kernels.packets.general, blocks: 1, args: []any{work}}
 		require.NoError(r, old.Free(r.Ctx))
 		next := g.sibling().data
 		require.Equal(r, old.Ptr(), next.Ptr())

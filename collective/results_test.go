@@ -97,11 +97,37 @@ func TestEveryAlgorithmAtTheEdgesOfItsRange(t *testing.T) {
 				tr := trial{call: allReduce, t: Int32, bytes: bytes, dst: 4, inPlace: true, seed: uint64(bytes)}
 				check, work := g.arm(tr), &task{Call: allReduce, Bytes: bytes, Count: bytes / 4, Root: noRoot}
 				require.NoError(r, g.setReduction(work, Int32, Sum))
-				g.wait(g.queue(g.stream, work, g.at(4), g.at(4), choice{a, 1, most[a]}))
+				g.wait(g.queue(g.stream, work, g.at(4), g.at(4), choice{a, 1, most[a], false}))
 				check()
 			}
 		}
 	})
+}
+
+// Each size of team has code of its own, and a small stage or message makes for many rounds.
+func TestTheQuickKernels(t *testing.T) {
+	for _, hosts := range sampleOf(3, "aa", "abc", "aaaaa", "ab", "aaa", "abcd", "aaaa", "aaaaaaaa") {
+		onEach(t, []string{hosts}, func(r *ranktest.Rank) {
+			const longest = 400 << 10
+			g := newRigWith(r, r.Transport().World(), roomFor(r.Size, longest), Options{Blocks: 1 + r.Size%2})
+			g.sweepQuick(longest)
+			g.leaveWindow()
+			g.sweepQuick(longest)
+		})
+	}
+}
+
+func (g *rig) sweepQuick(longest int) {
+	members := g.team.Size()
+	random := rand.New(rand.NewPCG(uint64(members), 9))
+	for _, kind := range []call{allReduce, reduceScatter, allGather, allToAll} {
+		for _, sizes := range [][2]int{{0, 0}, {1, 3000}, {40 << 10, 50 << 10}, {longest - 1000, longest - 16}} {
+			tr := trial{call: kind, inPlace: random.IntN(2) == 0, seed: random.Uint64()}
+			tr.t, tr.op = Type(random.IntN(3)), []Op{Sum, Avg}[random.IntN(2)]
+			g.try(tr.placed(random, members, sizes[0], sizes[1]))
+			require.True(g.Rank, g.lastChoice.Load().quick)
+		}
+	}
 }
 
 // On a GPU a block has many threads, which must agree on every step and share every copy.
@@ -119,6 +145,9 @@ func TestBlocksOfManyThreadsOnTheHost(t *testing.T) {
 				})
 				g.trySized(1, 30_000)
 				g.tryMessages(randomMail(r.Size, 12, 1))
+				if g.kernels.threads = 256; g.model.quick {
+					g.sweepQuick(longestPiece)
+				}
 			})
 		})
 	}

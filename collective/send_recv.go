@@ -154,5 +154,8 @@ func (c *Communicator) checkMessages(sends, receives []Message) (messages []mess
 		entry.LifetimeWord, entry.LifetimeSerial = core.Of(life).Word()
 		messages, uses = append(messages, entry), append(uses, life)
 	}
+	if c.mayOverlap {
+		return messages, uses, nil
+	}
 	return messages, uses, checkDisjoint(messages)
 }

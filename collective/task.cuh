@@ -18,9 +18,9 @@ struct Buffer {
   Window window;  // or all zeros, and the offset is then an address
   size_t offset;
 
-  MULTIPEER_FN Place place() const {
-    return window.data() ? Place(window, offset) : Place(reinterpret_cast<char*>(offset));
-  }
+  // The first is quicker. Only the second tells whether there is a window.
+  MULTIPEER_FN Place place() const { return {window, offset}; }
+  MULTIPEER_FN Place exact_place() const { return window.data() ? place() : Place(place().here()); }
 };
 
 // A call whose pieces have one size.
@@ -38,21 +38,22 @@ struct Task {
 };
 
 // Runs `body(call, job)` on this block's share.
-template <class Body>
+template <bool kMayHaveRoot = true, class Body>
 MULTIPEER_FN void run_task(const detail::Workspace& w, const Task& t, const Body& body) {
   const Block block = this_block();
   const size_t offset = detail::smaller(block.id() * t.share, t.bytes);
-  const bool strides =
-      t.kind != Kind::all_reduce && t.kind != Kind::reduce && t.kind != Kind::broadcast;
+  const bool strides = t.kind != Kind::all_reduce &&
+                       (!kMayHaveRoot || (t.kind != Kind::reduce && t.kind != Kind::broadcast));
+  const int root = kMayHaveRoot ? t.root : -1;
   const Job job{t.kind,
                 t.dst.place() + offset,
                 t.src.place() + offset,
                 detail::smaller(t.share, t.bytes - offset),
                 strides ? t.bytes : 0,
-                t.root,
+                root,
                 {t.type, t.op, t.factor, 1},
                 t.algorithm};
-  const Signature whole = Signature::of(t.kind, t.count, detail::larger(t.root, 0), t.type, t.op);
+  const Signature whole = Signature::of(t.kind, t.count, detail::larger(root, 0), t.type, t.op);
   static_cast<void>(detail::run(
       block, w, block.id(), detail::share_of(whole, offset, t.bytes), whole,
       [&](Call& call) { return body(call, job); },

@@ -33,10 +33,12 @@ MULTIPEER_FN void run_varying(const detail::Workspace& w, const Uneven& v) {
   const Status status = detail::run(
       block, w, block.id(), detail::share_of(whole), whole,
       [&](const Call& call) {
-        return detail::all_to_all_v<kAcross>(call, v.dst.place(), v.src.place(), counts, v.status,
-                                             fits);
+        return detail::all_to_all_v<kAcross>(call, v.dst.exact_place(), v.src.exact_place(), counts,
+                                             v.status, fits);
       },
-      [&] { return detail::Output{v.dst.place().here(), v.capacity * v.element_bytes, 0, 1}; });
+      [&] {
+        return detail::Output{v.dst.exact_place().here(), v.capacity * v.element_bytes, 0, 1};
+      });
   if (outcome && !(fits && status))
     base::store_relaxed(outcome, static_cast<uint32_t>(fits ? status.code() : Code::no_room));
 }
@@ -46,7 +48,7 @@ template <bool kAcross>
 MULTIPEER_FN bool exchange_sized(Call& call, const Uneven& s) {
   const Block& block = call.group;
   const Counts counts{nullptr, nullptr, 1, 0, block.id(), block.count()};
-  detail::Uneven<kAcross, Block> u(call, s.dst.place(), s.src.place(), counts);
+  detail::Uneven<kAcross, Block> u(call, s.dst.exact_place(), s.src.exact_place(), counts);
   const Message *sent = s.list.begin(), *received = sent + u.members;
   if (!u.enter()) return false;
   size_t longest = 0;
@@ -55,8 +57,8 @@ MULTIPEER_FN bool exchange_sized(Call& call, const Uneven& s) {
   longest = detail::part_of({nullptr, nullptr, 1, 0, 0, counts.parts}, 0, longest).bytes;
   MULTIPEER_NO_UNROLL
   for (int i = block.rank(); i < u.members; i += block.size()) {
-    const size_t to = received[i].range.offset - base::address(s.dst.place().here()),
-                 from = sent[i].range.offset - base::address(s.src.place().here());
+    const size_t to = received[i].range.offset - base::address(s.dst.exact_place().here()),
+                 from = sent[i].range.offset - base::address(s.src.exact_place().here());
     u.mine[i] = {to, received[i].range.bytes, longest};
     u.in[i] = detail::part_of(counts, to, received[i].range.bytes);
     u.out[i] = detail::part_of(counts, from, sent[i].range.bytes);

@@ -49,7 +49,8 @@ const (
 
 	leastStageBytes = 256 << 10
 	inFlightBytes   = 2 << 20 // to one peer: a lane waits for each of its messages, so fewer lanes have longer ones
-	radix           = 4       // of the passes along a rail
+	maxQuickMates   = 8
+	radix           = 4 // of the passes along a rail
 )
 
 func roundUp(n, unit int) int { return ceil(n, unit) * unit }

@@ -78,7 +78,7 @@ func drawModel(t *rapid.T) model {
 	return model{
 		geometry: newGeometry(rapid.IntRange(rails+domains-1, rails*domains).Draw(t, "members"), domains, rails, lanes, rapid.Bool().Draw(t, "narrow")),
 		fabric:   fabric(rapid.IntRange(0, int(hostMemory)).Draw(t, "fabric")), network: network(rapid.IntRange(0, int(tcp)).Draw(t, "network")),
-		lanes: lanes,
+		lanes: lanes, quick: rapid.Bool().Draw(t, "quick"),
 	}
 }
 
@@ -98,23 +98,23 @@ func TestAnyTeamsWorkspaceKeepsTheRules(t *testing.T) {
 		for distance := 1; distance < m.domains; distance *= radix {
 			require.LessOrEqual(t, m.blockBytes*min(distance, m.domains-distance), m.messageBytes)
 		}
-		require.NoError(t, layout.Shape{Channels: m.lanes, Signals: 1, Barriers: 1, StagingBytes: 2 * m.messageBytes}.Validate())
+		require.NoError(t, layout.Shape{Channels: m.lanes, Signals: 1, Barriers: 1, StagingBytes: m.ringBytes()}.Validate())
 	})
 }
 
 func TestAnyChoiceCoversItsCallAndFitsTheSlots(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		m, kind, suitsPackets := drawModel(t), rapid.SampledFrom(allCalls).Draw(t, "call"), rapid.Bool().Draw(t, "suits packets")
+		m, kind, f := drawModel(t), rapid.SampledFrom(allCalls).Draw(t, "call"), form(rapid.IntRange(0, int(quickForm)).Draw(t, "form"))
 		most := maxBytes
 		if !kind.isSliced() {
 			most /= m.members
 		}
 		bytes := rapid.IntRange(0, most>>rapid.IntRange(0, 44).Draw(t, "bits")).Draw(t, "bytes")
-		c := m.choose(kind, bytes, suitsPackets)
+		c := m.choose(kind, bytes, f)
 		require.True(t, 1 <= c.blocks && c.blocks <= m.lanes && c.share%line == 0 && c.blocks*c.share >= bytes, c)
 		require.Positive(t, m.time(kind, c))
 		if m.domains == 1 && c.algorithm != large {
-			require.True(t, suitsPackets)
+			require.NotEqual(t, noPackets, f)
 			require.LessOrEqual(t, c.share, map[algorithm]int{oneStep: m.smallBytes, twoSteps: m.smallBytes / 2 * m.members}[c.algorithm])
 		}
 	})
@@ -132,7 +132,7 @@ func TestTheChoiceFollowsTheLinkAndTheSize(t *testing.T) {
 		{on(nvLink, 8, 1), 1 << 10, oneStep}, {on(nvLink, 8, 1), 512 << 10, twoSteps}, {on(nvLink, 8, 1), 16 << 20, large},
 		{on(pcie, 8, 1), 512 << 10, large}, {on(nvLink, 64, 8), 1 << 10, oneStep}, {on(nvLink, 64, 8), 1 << 20, twoSteps},
 	} {
-		assert.Equal(t, c.want, c.choose(allReduce, c.bytes, true).algorithm, "%+v, %d bytes", *c.model, c.bytes)
+		assert.Equal(t, c.want, c.choose(allReduce, c.bytes, general).algorithm, "%+v, %d bytes", *c.model, c.bytes)
 	}
-	assert.GreaterOrEqual(t, on(nvLink, 72, 1).choose(allToAll, 32<<10, true).blocks, 16, "the grid follows the bytes of all pieces")
+	assert.GreaterOrEqual(t, on(nvLink, 72, 1).choose(allToAll, 32<<10, general).blocks, 16, "the grid follows the bytes of all pieces")
 }

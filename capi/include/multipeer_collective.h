@@ -16,6 +16,8 @@ typedef struct {
   int64_t channels, signals, barriers, staging_bytes;  // of mp_communicator_team
   int64_t fail_alone;   // if not 0, a mistake or a timeout fails only the communicator
   int64_t switch_sums;  // if not 0, an NVSwitch may sum floats, whose bits can then differ by run
+  // If not 0, a receive may overlap another message of its group. The shared bytes are unspecified.
+  int64_t overlapping_messages;
 } mp_communicator_options;
 
 // Both are collective over the team's members alone. Options may be NULL.

@@ -42,6 +42,7 @@ void ncclComm::open(std::shared_ptr<Job> of, std::vector<int> ranks) {
   mp_communicator_options options{};
   options.struct_size = sizeof(options);
   options.blocks = blocks, options.name = name.c_str(), options.fail_alone = 1;
+  options.overlapping_messages = 1;  // PyTorch's pipelines receive two greetings into one tensor
   options.channels = 1, options.staging_bytes = 16 << 10;  // these go unused
   check(MP(communicator_new)(context, team, &options, &communicator));
   stream = std::make_unique<Stream>(job->transport, gpu);

@@ -43,7 +43,6 @@ void connect(ncclComm& comm, const ncclUniqueId& id, int rank, int size) {
   mp_config config{};
   config.struct_size = sizeof(config);
   if (comm.gpu != kHostDevice) config.device_kind = "cuda", config.gpu = gpu.c_str();
-  config.channels = 1, config.staging_bytes = 16 << 10;  // communicators have their own
   config.on_failure = MP_END_PROCESS;
   const mp_bootstrap bootstrap = meet(comm.context, id, rank, size);
   mp_transport transport;

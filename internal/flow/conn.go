@@ -37,7 +37,6 @@ type Conn struct {
 	inline  int
 	onEvent func()
 	flows   []*flow
-	turn    int // the flow that wins the next tie
 	failure firstError
 	loss    firstError
 
@@ -74,17 +73,14 @@ func (c *Conn) Send(head, body []byte) (sent Ticket, ok bool) {
 	return sent, true
 }
 
-// leastBusy returns the flow with the least backlog, or nil if none has room.
+// leastBusy returns the flow with the least backlog, or nil if none has room. The first flow wins a tie. Light traffic
+// then keeps one thread awake, where taking turns would wake another for each body.
 func (c *Conn) leastBusy() (best *flow) {
 	least := uint64(maxBacklog)
-	for i := range c.flows {
-		f := c.flows[(c.turn+i)%len(c.flows)]
+	for _, f := range c.flows {
 		if backlog := f.out.backlog(); backlog < least && !f.out.full() {
 			best, least = f, backlog
 		}
-	}
-	if best != nil {
-		c.turn = best.index + 1
 	}
 	return best
 }

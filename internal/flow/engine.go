@@ -20,7 +20,7 @@ type Engine struct {
 
 	own     worker // has flows only if there are no threads
 	threads []*worker
-	opened  int // counts flows, to spread them over the threads
+	opened  int // counts Conns, to spread their first flows over the threads
 	running sync.WaitGroup
 }
 
@@ -65,12 +65,12 @@ func (e *Engine) Open(sockets Sockets, o Options) (*Conn, error) {
 	for i, fd := range sockets.Flows {
 		f := &flow{conn: c, index: i, fd: fd, worker: &e.own}
 		if len(e.threads) > 0 {
-			f.worker = e.threads[e.opened%len(e.threads)]
+			f.worker = e.threads[(e.opened+i)%len(e.threads)]
 		}
-		e.opened++
 		c.flows = append(c.flows, f)
 	}
 	e.conns[watch.Fd], e.due = c, 0
+	e.opened++
 	return c, nil
 }
 

@@ -29,6 +29,13 @@ COMPARES = ("ge", "le", "gt", "lt", "eq", "ne")
 INCOMING = ("wait", "consume", "recv")
 
 
+class Collective:
+    """The numbers of mp_python_collective."""
+
+    ALL_REDUCE, REDUCE_SCATTER, REDUCE = range(3)
+    ALL_GATHER, ALL_TO_ALL, BROADCAST, GATHER, SCATTER = range(3, 8)
+
+
 def enum(what: str, names: tuple[str, ...], name: str) -> int:
     if name not in names:
         raise BadArgumentError(f"there is no {what} {name!r}: use one of {', '.join(names)}")
@@ -125,6 +132,7 @@ class CommunicatorOptions(SizedStruct):
         ("name", c_char_p),
         *((f, c_int64) for f in ("channels", "signals", "barriers", "staging_bytes", "fail_alone")),
         ("switch_sums", c_int64),
+        ("overlapping_messages", c_int64),
     ]
 
 

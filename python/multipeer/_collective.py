@@ -9,7 +9,7 @@ from ctypes import Array, byref, c_int, c_size_t
 from typing import Any, Literal
 
 from . import _abi
-from ._abi import Place
+from ._abi import Collective, Place
 from ._dlpack import Buffer, Span
 from ._errors import BadArgumentError
 from ._handle import Handle, fetch
@@ -124,7 +124,7 @@ class Communicator:
 
     def _queue(
         self,
-        name: str,
+        kind: int,
         stream: object,
         to: Operand,
         src: Operand,
@@ -132,14 +132,19 @@ class Communicator:
         also: Span | None = None,
     ) -> None:
         """Makes a call whose numbers are known to be in range."""
-        args = Place(0, to.ptr), Place(0, src.ptr), *args
-        if to.span or src.span or also or lib.forked:
-            spans, function = filter(None, (to.span, src.span, also)), getattr(lib, name)
-            return self._submit(stream, lambda s: function(self._id, s, *args), *spans)
+        if lib.forked:
+            lib.mp_version()  # which raises
+        if to.span or src.span or also:
+
+            def call(on: int) -> None:
+                if lib.mp_python_collective(kind, self._id, on, to.ptr, src.ptr, *args):
+                    lib.fail()
+
+            return self._submit(stream, call, *filter(None, (to.span, src.span, also)))
         current = self._rank.streams.current()
         self._begin_call()
         try:
-            if lib.unchecked[name](self._id, current._id, *args):
+            if lib.mp_python_collective(kind, self._id, current._id, to.ptr, src.ptr, *args):
                 lib.fail()
             if self._rank.memory.gpu is None:
                 current._retained.keep([to, src])  # Ctrl-C can end the wait before the call
@@ -170,14 +175,14 @@ class Communicator:
         return int(root)
 
     def _reduce(
-        self, name: str, stream: object, to: Operand, src: Operand, op: Op, scale: Any, *root: int
+        self, kind: int, stream: object, to: Operand, src: Operand, op: Op, scale: Any, *root: int
     ) -> None:
         element = _TYPE_NUMBERS.get(to.dtype)
         if element is None:
             raise BadArgumentError(f"dst holds {to.dtype}: give {' or '.join(_abi.TYPES)}")
         count, number = to.nbytes // to.itemsize, _abi.enum("op", _abi.OPS, op)
         if scale is None:
-            return self._queue(name, stream, to, src, count, element, number, *root)
+            return self._queue(kind, stream, to, src, count, element, number, *root)
         if op != "sum":
             raise BadArgumentError(f"only a sum takes a scale, and the op is {op!r}")
         value, at, made = 0.0, None, c_int()
@@ -188,7 +193,7 @@ class Communicator:
             need_bytes("scale", at, to.itemsize)
         lib.mp_communicator_new_scaled_sum(self._id, value, at and at.ptr, byref(made))
         try:
-            self._queue(name, stream, to, src, count, element, made.value, *root, also=at)
+            self._queue(kind, stream, to, src, count, element, made.value, *root, also=at)
         finally:
             lib.mp_communicator_free_op(self._id, made.value)
 
@@ -201,25 +206,25 @@ class Communicator:
     ) -> None:
         """Copies the root's src to every member's dst. Without src it works in place."""
         to, source = self._pair(dst, src, stream)
-        self._queue("mp_communicator_broadcast", stream, to, source, to.nbytes, self._root(root))
+        self._queue(Collective.BROADCAST, stream, to, source, to.nbytes, self._root(root))
 
     def all_gather(self, dst: Buffer, src: Buffer, *, stream: object = None) -> None:
         """Copies each member's src to its piece of every dst. src may be the rank's own piece."""
         source = operand(self._rank.memory, "src", src, stream)
         to = self._pieces("dst", dst, source, stream)
-        self._queue("mp_communicator_all_gather", stream, to, source, source.nbytes)
+        self._queue(Collective.ALL_GATHER, stream, to, source, source.nbytes)
 
     def gather(self, dst: Buffer | None, src: Buffer, *, root: int, stream: object = None) -> None:
         """Copies each member's src to its piece of the root's dst. The others' dst is ignored."""
         source, root = operand(self._rank.memory, "src", src, stream), self._root(root)
         to = self._pieces("dst", dst, source, stream) if root == self.team.rank else ABSENT
-        self._queue("mp_communicator_gather", stream, to, source, source.nbytes, root)
+        self._queue(Collective.GATHER, stream, to, source, source.nbytes, root)
 
     def scatter(self, dst: Buffer, src: Buffer | None, *, root: int, stream: object = None) -> None:
         """Copies piece i of the root's src to member i's dst. The others' src is ignored."""
         to, root = operand(self._rank.memory, "dst", dst, stream), self._root(root)
         source = self._pieces("src", src, to, stream) if root == self.team.rank else ABSENT
-        self._queue("mp_communicator_scatter", stream, to, source, to.nbytes, root)
+        self._queue(Collective.SCATTER, stream, to, source, to.nbytes, root)
 
     def all_to_all(self, dst: Buffer, src: Buffer | None = None, *, stream: object = None) -> None:
         """Copies piece j of member i's src to piece i of member j's dst. src defaults to dst."""
@@ -228,7 +233,7 @@ class Communicator:
             raise BadArgumentError(
                 f"dst has {elements} elements, which do not make {self.team.size} equal pieces"
             )
-        self._queue("mp_communicator_all_to_all", stream, to, source, to.nbytes // self.team.size)
+        self._queue(Collective.ALL_TO_ALL, stream, to, source, to.nbytes // self.team.size)
 
     def all_reduce(
         self,
@@ -245,7 +250,7 @@ class Communicator:
         a number, or an array of one element, which is read when the call runs.
         """
         to, source = self._pair(dst, src, stream)
-        self._reduce("mp_communicator_all_reduce", stream, to, source, op, scale)
+        self._reduce(Collective.ALL_REDUCE, stream, to, source, op, scale)
 
     def reduce(
         self,
@@ -259,7 +264,7 @@ class Communicator:
     ) -> None:
         """Is `all_reduce`, but writes only the root's dst."""
         to, source = self._pair(dst, src, stream)
-        self._reduce("mp_communicator_reduce", stream, to, source, op, scale, self._root(root))
+        self._reduce(Collective.REDUCE, stream, to, source, op, scale, self._root(root))
 
     def reduce_scatter(
         self,
@@ -273,7 +278,7 @@ class Communicator:
         """Reduces piece i of every src into member i's dst, which may be the rank's own piece."""
         to = operand(self._rank.memory, "dst", dst, stream)
         source = self._pieces("src", src, to, stream)
-        self._reduce("mp_communicator_reduce_scatter", stream, to, source, op, scale)
+        self._reduce(Collective.REDUCE_SCATTER, stream, to, source, op, scale)
 
     def send_recv(
         self,

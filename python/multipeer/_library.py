@@ -45,8 +45,6 @@ class Library:
         self._loading = threading.Lock()
         self._loaded = False
         self.forked = False
-        self.unchecked: dict[str, Function] = {}
-        """The functions as they are: for a caller that checks its numbers, forks and the result."""
 
     def __getattr__(self, name: str) -> Function:
         if not name.startswith("mp_"):
@@ -65,10 +63,13 @@ class Library:
         header = "".join(path.read_text() for path in Path(include_dir()).glob("*.h"))
         for name, result, parameters in _abi.prototypes(header):
             if hasattr(library, name):
-                self.unchecked[name] = library[name]
-                setattr(self, name, self._bind(self.unchecked[name], result, parameters))
-        # This one makes a Python object, so it keeps the interpreter's lock.
-        capsule = ctypes.PyDLL(_SONAME, handle=library._handle).mp_python_capsule
+                setattr(self, name, self._bind(library[name], result, parameters))
+        # These make Python objects, so they keep the interpreter's lock.
+        with_lock = ctypes.PyDLL(_SONAME, handle=library._handle)
+        if hasattr(with_lock, "mp_python_collective"):
+            with_lock.mp_python_collective.restype = ctypes.py_object
+            self.mp_python_collective = with_lock.mp_python_collective()
+        capsule = with_lock.mp_python_capsule
         parameters = ["mp_window", "void*", "int", "int", "int", "int", "int64_t*", "int"]
         self.mp_python_capsule = self._bind(capsule, "void*", parameters)
         capsule.restype = ctypes.py_object

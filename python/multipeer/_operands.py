@@ -35,7 +35,7 @@ def _of_plain_tensor(tensor: Any, gpu: int | None) -> Operand | None:
     if not known:
         known = _TORCH_TYPES[tensor.dtype] = dtype_name(tensor.dtype), tensor.element_size()
     dtype, size = known
-    ptr, nbytes, offset = tensor.data_ptr(), tensor.numel() * size, tensor.storage_offset() * size
+    ptr, nbytes, offset = tensor.data_ptr(), tensor.nbytes, tensor.storage_offset() * size
     if ptr in (0, offset) or offset + nbytes > tensor.untyped_storage().nbytes():
         return None
     return tuple.__new__(Operand, (ptr, nbytes, dtype, size, None, tensor))

@@ -3,7 +3,6 @@ package cudadev
 import (
 	"context"
 	"errors"
-	"runtime"
 	"time"
 	"unsafe"
 
@@ -60,9 +59,7 @@ func (d *primary) WrapStream(handle uintptr) (driver.Stream, error) {
 func (s *stream) Handle() uintptr { return uintptr(s.handle) }
 
 func (s *stream) Launch(k driver.Kernel, l driver.Launch) error {
-	var pins runtime.Pinner
-	defer pins.Unpin()
-	pins.Pin(unsafe.SliceData(l.Args))
+	// The arguments escape to the heap, where Go moves nothing, and params keeps them alive during the call.
 	params := make([]unsafe.Pointer, len(l.Sizes)+1)
 	at := 0
 	for i, size := range l.Sizes {

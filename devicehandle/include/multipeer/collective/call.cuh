@@ -56,9 +56,9 @@ class Call {
   // A stream call takes its turn here. That costs no time, because a new kernel has to wait for the
   // counters' load anyway. If the lane is in use `has_turn` becomes false, and nothing may be sent.
   MULTIPEER_FN bool begin(bool on_stream, bool& has_turn) {
-    const bool takes = on_stream && group.is_leader();
+    const bool takes = on_stream && group.is_leader(), healthy = w.team.healthy();
     const uint64_t turn = takes ? next_turn() : 0;
-    if (!MULTIPEER_LIKELY(group.all(w.team.healthy()))) {
+    if (!MULTIPEER_LIKELY(group.all(healthy))) {
       if (on_stream) end();
       return false;
     }
@@ -83,6 +83,14 @@ class Call {
 
   MULTIPEER_FN void end() const {
     if (group.is_leader()) base::add_local(turn_word(), ~uint64_t{0});
+  }
+
+  // Returns the number of a step that the caller takes by itself. The group must have passed a
+  // barrier since its threads read the counters in the constructor.
+  MULTIPEER_FN uint64_t count_step() {
+    ++counters_.steps;
+    if (group.is_leader()) w.counters(lane_)->steps = counters_.steps;
+    return steps();
   }
 
   // Each mate then sees what the others have stored before it.
@@ -162,10 +170,8 @@ class Call {
     return {w, lane_, static_cast<int>(group.rank()), static_cast<int>(group.size()), steps()};
   }
 
-  // The group must have passed a barrier since its threads read the counters in the constructor.
   MULTIPEER_FN Step next_step() {
-    ++counters_.steps;
-    if (group.is_leader()) w.counters(lane_)->steps = counters_.steps;
+    count_step();
     return this_step();
   }
 
@@ -184,15 +190,12 @@ class Call {
   }
 
   // The flag is set first, as its fence is quicker with no stores before it. It is awaited last,
-  // because a mate that exchanges packets sets none. Such a mate polls only the first packet of the
-  // piece, which shows it that the calls differ.
+  // because a mate that exchanges packets sets none.
   template <int kWords>
   static MULTIPEER_OUTLINE Entry exchange_headers(Step step, Slots slots, Header<kWords> header) {
     if (!step.set_flags()) return Entry::failed;
     step.for_others([&](int mate) {
-      header.send(slots, mate);
-      char* piece = step.w.at_mate(mate, slots.from(step.w.index));
-      Packet(0, slots.tag).store(reinterpret_cast<Packet*>(piece));
+      header.announce(slots, mate);
       return true;
     });
     Entry entry = Entry::same;

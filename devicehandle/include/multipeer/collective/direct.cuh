@@ -92,23 +92,33 @@ MULTIPEER_FN bool direct_reduction(Call<Group>& call, const Job& job) {
   return call.step() && call.confirm();
 }
 
+// Whether a direct call reads the mates' inputs, and whether it writes their outputs.
+MULTIPEER_FN bool reads_mates(Kind kind) { return reduces(kind) || kind == Kind::gather; }
+MULTIPEER_FN bool writes_mates(Kind kind) {
+  return kind != Kind::reduce_scatter && kind != Kind::gather;
+}
+
+MULTIPEER_FN bool can_offer_buffers(const Workspace& w, const Job& job) {
+  return job.kind != Kind::reduce &&
+         (job.kind != Kind::all_to_all || job.dst.here() != job.src.here()) &&
+         (!reads_mates(job.kind) || (w.traits & kReadsMates && is_in_window(w, job.src))) &&
+         (!writes_mates(job.kind) || is_in_window(w, job.dst));
+}
+
+MULTIPEER_FN Places places_of(const Job& job) {
+  const bool strides = job.kind != Kind::scatter && job.kind != Kind::gather;  // or only the root's
+  return {writes_mates(job.kind) ? job.dst : PlaceId(), reads_mates(job.kind) ? job.src : PlaceId(),
+          strides ? 2 * job.stride + 1 : 1};
+}
+
 // Offers this rank's buffers to its mates, if the call suits that. Unless it returns other_places,
 // the call has entered or failed.
 template <class Group>
 MULTIPEER_FN Entry offer_buffers(Call<Group>& call, const Job& job) {
-  const Workspace& w = call.w;
-  const bool reads = reduces(job.kind) || job.kind == Kind::gather;
-  const bool writes = job.kind != Kind::reduce_scatter && job.kind != Kind::gather;
-  if (call.has_entered() || job.kind == Kind::reduce ||
-      (job.kind == Kind::all_to_all && job.dst.here() == job.src.here()) ||
-      (reads && !(w.traits & kReadsMates && is_in_window(w, job.src))) ||
-      (writes && !is_in_window(w, job.dst)))
-    return Entry::other_places;
-  if (reads) look_up(call, kSources, job.src);
-  if (writes) look_up(call, kTargets, job.dst);
-  const bool strides = job.kind != Kind::scatter && job.kind != Kind::gather;  // or only the root's
-  return call.enter({writes ? job.dst : PlaceId(), reads ? job.src : PlaceId(),
-                     strides ? 2 * job.stride + 1 : 1});
+  if (call.has_entered() || !can_offer_buffers(call.w, job)) return Entry::other_places;
+  if (reads_mates(job.kind)) look_up(call, kSources, job.src);
+  if (writes_mates(job.kind)) look_up(call, kTargets, job.dst);
+  return call.enter(places_of(job));
 }
 
 template <class T, class Group>

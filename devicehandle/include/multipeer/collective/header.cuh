@@ -76,6 +76,14 @@ struct Header {
     for (int k = 0; k < kWords; ++k) Packet(words[k], slots.tag).store(end - kWords + k);
   }
 
+  // The same for a call that sends no packets of data. A mate that expects those polls only the
+  // first, which this fills so as to show it that the calls differ.
+  MULTIPEER_FN void announce(const Slots& slots, int mate) const {
+    send(slots, mate);
+    Packet(0, slots.tag)
+        .store(reinterpret_cast<Packet*>(slots.w.at_mate(mate, slots.from(slots.w.index))));
+  }
+
   // Waits for a mate's header. In a team of one domain, one of another call fails the transport.
   MULTIPEER_FN Entry check(const Slots& slots, int mate) const {
     constexpr uint32_t kQuickPolls = 64;

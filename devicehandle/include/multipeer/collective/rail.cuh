@@ -220,7 +220,15 @@ class Rail {
     const Workspace& w = call_.w;
     const Signature mine = call_.signature();
     Signature* all = reinterpret_cast<Signature*>(call_.work());
-    if (rail_ == 0) {
+    if (count_ <= kRadix && table_.rails == 1) {
+      // One round has brought them all, and a member in a quick kernel would make no other.
+      if (call_.group.is_leader()) {
+        blame_odd_member(w.team, call_.lane(), [&](int member) {
+          const int domain = table_.seats()[member].domain;
+          return domain == own_ ? mine : envelope(arrived(behind(own_, domain)))->signature;
+        });
+      }
+    } else if (rail_ == 0) {
       call_.group.sync();
       MULTIPEER_NO_UNROLL
       for (int mate = call_.group.rank(); mate < call_.size; mate += call_.group.size())

@@ -47,6 +47,8 @@ MULTIPEER_FN Vector load_early(const Vector* p) {
   return v;
 }
 
+MULTIPEER_FN void prefetch(const void* p) { asm volatile("prefetch.global.L1 [%0];" ::"l"(p)); }
+
 // Tells the compiler that memory is not shared or local, which it cannot see in a loaded pointer.
 template <class T>
 MULTIPEER_FN T* in_global(T* p) {
@@ -86,6 +88,7 @@ MULTIPEER_STORE(add_release, uint64_t, "red.release.sys.global.add.u64", "l")
 
 // These have release order only if the thread has passed a fence since the accesses to be released.
 MULTIPEER_STORE(store_after_fence, uint32_t, "st.relaxed.sys.global.u32", "r")
+MULTIPEER_STORE(store_after_fence, uint64_t, "st.relaxed.sys.global.u64", "l")
 MULTIPEER_STORE(add_after_fence, uint32_t, "red.relaxed.sys.global.add.u32", "r")
 
 // For words that only this rank's kernels use, so GPU scope is enough. load_cached may be served by

@@ -23,6 +23,8 @@ inline T load_early(const T* p) {
   return load<T>(p);
 }
 
+inline void prefetch(const void*) {}
+
 template <class T>
 inline T* in_global(T* p) {
   return p;
@@ -58,6 +60,7 @@ inline void add_release(uint64_t* p, uint64_t value) {
 }
 
 inline void store_after_fence(uint32_t* p, uint32_t value) { store_release(p, value); }
+inline void store_after_fence(uint64_t* p, uint64_t value) { store_release(p, value); }
 inline void add_after_fence(uint32_t* p, uint32_t value) {
   __atomic_fetch_add(p, value, __ATOMIC_RELEASE);
 }

@@ -84,6 +84,14 @@ MULTIPEER_COLD bool await_completion(Watch watch, Queue* queue, uint64_t mark) {
   return true;
 }
 
+// Takes those that have come, unless another thread is doing so. A later wait then has no trip to
+// the host to make.
+MULTIPEER_COLD void take_completions_early(Watch watch, Queue* queue) {
+  Queue& q = *in_global(queue);
+  if (claim(&q.poll_lock, 1) && take_completions(watch, q, load_local(&q.published)))
+    unlock(&q.poll_lock, 0);
+}
+
 // Consecutive requests from one thread, which fill at most half of the ring:
 //
 //   Batch batch(watch, queue, 2);

@@ -71,6 +71,7 @@ class StreamEnd {
   }
 
   MULTIPEER_FN size_t at() const { return at_; }
+  MULTIPEER_FN size_t left() const { return bytes_ - at_; }
   MULTIPEER_FN bool finished() const { return (head_ == 0) & (at_ == bytes_); }
 
   // The longest step that may come next. Steps are no longer than those of a staging ring, so the
@@ -92,7 +93,8 @@ class StreamEnd {
                            ring_.known);
     }
     if (head_ != 0) {
-      if (!await_count(head_, {Wait::packet, channel_.index, messages_ + uint64_t{1}, messages_}))
+      if (!holds(head_) &&
+          !await_count(head_, {Wait::packet, channel_.index, messages_ + uint64_t{1}, messages_}))
         return false;
       if (holds(head_ + step)) return true;
       // If the message is shorter than expected, the rest of the step will never come.
@@ -112,6 +114,13 @@ class StreamEnd {
     const uint64_t length = head ? load<uint64_t>(head) : 0;
     abandon();
     return {length, head != nullptr};
+  }
+
+  // Waits for the next message, and expects its length from now on. It follows start.
+  MULTIPEER_FN bool adopt_length() {
+    const Seen<uint64_t> length = await_length();
+    bytes_ = length.value, head_ = head_bytes(bytes_);
+    return length.ok;
   }
 
   // Whether the ring has room for the whole message now. It takes the place of all other calls.

@@ -27,8 +27,8 @@ class Leg : StreamEnd<kSends> {
   using Stream::abandon;
   using Stream::at;
   using Stream::finished;
+  using Stream::left;
 
-  MULTIPEER_FN size_t left() const { return bytes_ - at_; }
   MULTIPEER_FN uint32_t max_step() const { return channel_.shape.staging_bytes / 4; }
 
   MULTIPEER_FN bool start() {
