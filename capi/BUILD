@@ -38,6 +38,7 @@ go_library(
         "ncclnet_log.h",
         "ncclnet_tables.cc",
         "objects.go",
+        "python_calls.c",
         "stream.go",
         "team.go",
         "transport.go",

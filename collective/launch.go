@@ -36,6 +36,7 @@ type lifetimes struct {
 type launch struct {
 	kernel  *device.Kernel
 	blocks  int
+	early   bool  // as in device.LaunchConfig
 	threads int   // the most that can be of use, or 0
 	args    []any // after those that every kernel takes
 	things  []int // for which it takes its turn; by default the lanes
@@ -119,7 +120,7 @@ func (c *Communicator) start(s *device.Stream, l *launch) error {
 		life := c.team.Transport().LifetimeAt(address)
 		uses, checked.PointedAt[i] = append(uses, life), [16]byte(life.KernelArg())
 	}
-	config := device.LaunchConfig{Grid: device.Dim3{X: l.blocks}, Block: device.Dim3{X: min(c.kernels.threads, cmp.Or(l.threads, gpuThreads))}, Uses: uses}
+	config := device.LaunchConfig{Grid: device.Dim3{X: l.blocks}, Block: device.Dim3{X: min(c.kernels.threads, cmp.Or(l.threads, gpuThreads))}, Uses: uses, Early: l.early}
 	turn := device.Turn{Order: c.order, Things: l.things, Ends: l.blocks}
 	if l.things == nil {
 		turn.Things = lanesOnly

@@ -44,7 +44,7 @@ var fabricCosts = [...]struct {
 	// What a general kernel takes for its own bookkeeping in each exchange or step, if it makes several.
 	overhead int
 }{
-	oneGPU:     {packets: 1000, step: 1500, rate: 1500, packetRate: 30, blockRate: 60, block: 8, overhead: 4000},
+	oneGPU:     {packets: 1000, step: 1800, rate: 1500, packetRate: 30, blockRate: 60, block: 8, overhead: 4000},
 	nvLink:     {packets: 2000, step: 2500, rate: 300, packetRate: 30, blockRate: 25, block: 8, overhead: 4000},
 	pcie:       {packets: 2500, step: 3000, rate: 20, packetRate: 12, blockRate: 12, block: 40, overhead: 4000},
 	hostMemory: {packets: 400, step: 700, rate: 20, packetRate: 1, blockRate: 10, block: 10_000},
@@ -55,7 +55,7 @@ var networkCosts = [...]struct {
 	rate, laneRate int // out of one member, and through one lane
 }{
 	rdma: {round: 7000, message: 300, rate: 45, laneRate: 10},
-	tcp:  {round: 20_000, message: 3000, rate: 4, laneRate: 2},
+	tcp:  {round: 25_000, message: 2000, rate: 8, laneRate: 1},
 }
 
 func fabricOf(link topology.Link) fabric {
@@ -220,5 +220,5 @@ func (m *model) timeAcross(kind call, c choice) int {
 		latency += 2 * f.step
 	}
 	inLane, onLink := chunks*latency+sent/net.laneRate, c.blocks*(chunks*messages*net.message+sent/net.rate)
-	return c.blocks*f.block + max(inLane, onLink) + min(inLane, onLink)/c.blocks
+	return c.blocks*(f.block+messages*net.message/2) + max(inLane, onLink) + min(inLane, onLink)/c.blocks
 }

@@ -17,6 +17,7 @@
 
 namespace multipeer::collective::stream {
 
+using base::Threads;
 using base::Vector;
 using detail::Bytes;
 using detail::NoType;
@@ -88,11 +89,10 @@ struct Pointers {
 };
 
 template <class T, int kSources, int kTargets>
-MULTIPEER_COLD void sweep_words(Sum sum, Pointers<kSources> from, Pointers<kTargets> to,
-                                size_t start, size_t bytes) {
-  const Block block = this_block();
+MULTIPEER_COLD void sweep_words(Threads threads, Sum sum, Pointers<kSources> from,
+                                Pointers<kTargets> to, size_t start, size_t bytes) {
   MULTIPEER_NO_UNROLL
-  for (size_t at = start + 8 * block.rank(); at < bytes; at += 8 * block.size()) {
+  for (size_t at = start + 8 * threads.rank; at < bytes; at += 8 * threads.size) {
     uint64_t terms[kSources] = {};
     MULTIPEER_UNROLL
     for (int i = 0; i < kSources; ++i) {
@@ -109,14 +109,13 @@ MULTIPEER_COLD void sweep_words(Sum sum, Pointers<kSources> from, Pointers<kTarg
 // Stores the sum of the sources in each target, which may be one of them. Each thread has eight
 // loads under way. It has no barrier.
 template <class T, int kSources, int kTargets>
-MULTIPEER_FN void sweep(Sum sum, const Pointers<kSources>& from, const Pointers<kTargets>& to,
-                        size_t bytes) {
+MULTIPEER_FN void sweep(Threads threads, Sum sum, const Pointers<kSources>& from,
+                        const Pointers<kTargets>& to, size_t bytes) {
   constexpr int kDeep = 8 / kSources;
-  const Block block = this_block();
-  const uint32_t stride = block.size() * sizeof(Vector);
+  const uint32_t stride = threads.size * sizeof(Vector);
   const size_t body = from.are_aligned() & to.are_aligned() ? bytes / 16 * 16 : 0;
   MULTIPEER_NO_UNROLL
-  for (size_t at = block.rank() * sizeof(Vector); at < body; at += kDeep * stride) {
+  for (size_t at = threads.rank * sizeof(Vector); at < body; at += kDeep * stride) {
     const uint32_t left = smaller<size_t>(body - at, kDeep * stride);
     Vector terms[kDeep][kSources];
     MULTIPEER_UNROLL
@@ -138,7 +137,34 @@ MULTIPEER_FN void sweep(Sum sum, const Pointers<kSources>& from, const Pointers<
       }
     }
   }
-  if (!MULTIPEER_LIKELY(body == bytes)) sweep_words<T>(sum, from, to, body, bytes);
+  if (!MULTIPEER_LIKELY(body == bytes)) sweep_words<T>(threads, sum, from, to, body, bytes);
+}
+
+// Makes the copies `copy_of(0)` to `copy_of(count - 1)`, of which there are at most eight. In a
+// large block each has warps of its own, so that all their loads are under way together. It has no
+// barrier.
+template <class F>
+MULTIPEER_FN void copy_side_by_side(int count, const F& copy_of) {
+  constexpr uint32_t kThreads = 512;
+  const Block block = this_block();
+  const uint32_t bits = count > 4   ? 6
+                        : count > 2 ? 7
+                                    : 10 - count;  // of the number of threads for each
+  const bool splits = block.size() == kThreads && count > 0;
+  const Threads threads{splits ? block.rank() % (1u << bits) : block.rank(),
+                        splits ? 1u << bits : block.size()};
+  MULTIPEER_NO_UNROLL
+  for (int i = splits ? block.rank() >> bits : 0; i < count; i += splits ? count : 1) {
+    const detail::Copy copy = copy_of(i);
+    if (MULTIPEER_LIKELY(
+            MULTIPEER_CUDA &&
+            (base::address(copy.dst) | base::address(copy.src.at) | copy.src.size) % 16 == 0)) {
+      sweep<NoType>(threads, {Op::sum, 1}, Pointers<1>(1, [&](int) { return copy.src.at; }),
+                    Pointers<1>(1, [&](int) { return copy.dst; }), copy.src.size);
+    } else {
+      detail::copy_bytes(threads, copy.dst, copy.src);
+    }
+  }
 }
 
 // Equal slices of a lane's share, one for each member. A power of two needs no division.
@@ -157,10 +183,27 @@ MULTIPEER_FN bool spreads(const Job& job) {
   return job.kind == (kSums<T> ? Kind::reduce_scatter : Kind::all_to_all);
 }
 
+// From sm_90 on, these kernels may be started while the one before them is ending. That hides most
+// of a launch, which takes as long as a small call's exchange.
+MULTIPEER_FN void await_kernels_before() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets such a kernel be started behind this one. The block must have heard from all its mates:
+// where ranks share a GPU, the next kernel could otherwise take the room that theirs need.
+MULTIPEER_FN void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Calls `prepare()`, and after a barrier `body(call, job)`.
 template <class Prepare, class Body>
 MULTIPEER_FN void run_quick(const Communicator& c, const Lifetimes& lifetimes, const Turn& turn,
                             const Task& task, const Prepare& prepare, const Body& body) {
+  await_kernels_before();
   const auto work = [&] {
     prepare();
     run_task<false>(base::Access::data(c), task, body);

@@ -210,7 +210,7 @@ class QuickAcross {
     if constexpr (kSums<T>) {
       if (!r.has_terms) return;
       sweep<T>(
-          Sum(job_.how.op, size_),
+          call_.threads(), Sum(job_.how.op, size_),
           Pointers<kMost>(size_, [&](int i) { return i == rank_ ? own.at : box(i - (i > rank_)); }),
           Pointers<1>(1, [&](int) { return result; }), own.size);
     } else {

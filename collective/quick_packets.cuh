@@ -140,6 +140,7 @@ MULTIPEER_FN bool exchange_words(const Call& call, const Job& job) {
       ok = ok && detail::header_of(mine).check(call.slots(), mate) != detail::Entry::failed;
     });
   }
+  let_next_kernel_start();
   return call.group.all(ok);
 }
 

@@ -122,7 +122,10 @@ class QuickWithin {
                   return (entry = smaller(entry, header.check(slots, mate(i)))) != Entry::failed;
                 }) &&
         await_flags(number);
-    if (MULTIPEER_LIKELY(call_.group.all(came & (entry == Entry::same)))) return Entry::same;
+    if (MULTIPEER_LIKELY(call_.group.all(came & (entry == Entry::same)))) {
+      let_next_kernel_start();
+      return Entry::same;
+    }
     return call_.group.all(came) ? Entry::other_places : Entry::failed;
   }
 
@@ -138,7 +141,8 @@ class QuickWithin {
     if constexpr (kSums<T>) {
       const size_t offset = mine.at - pieces.start;
       const bool to_all = job_.kind == Kind::all_reduce;
-      sweep<T>(sum_, Pointers<kMates>(size_, [&](int i) { return mates_.src[i] + offset; }),
+      sweep<T>(call_.threads(), sum_,
+               Pointers<kMates>(size_, [&](int i) { return mates_.src[i] + offset; }),
                Pointers<kMates>(to_all ? size_ : 1,
                                 [&](int i) { return mates_.dst[i] + (to_all ? offset : 0); }),
                mine.size);
@@ -154,13 +158,22 @@ class QuickWithin {
   MULTIPEER_FN void copy_out(const Pieces& pieces, size_t at, size_t most, const F& target) const {
     const Bytes own = pieces(call_.rank).part(at, most);
     const int first = target(0) == own.at;
-    const Pointers<1> from(1, [&](int) { return own.at; });
-    const Pointers<kMates> to(size_ - first, [&](int i) { return target(first + i); });
-    if (pieces.stride == 0 && from.are_aligned() && to.are_aligned())
-      return sweep<NoType>(sum_, from, to, own.size);
-    detail::copy_each(call_.threads(), size_ - first, smaller(most, pieces.bytes), [&](int i) {
+    if (!kSums<T> && pieces.stride == 0) {
+      const Pointers<1> from(1, [&](int) { return own.at; });
+      const Pointers<kMates> to(size_ - first, [&](int i) { return target(first + i); });
+      if (from.are_aligned() && to.are_aligned())
+        return sweep<NoType>(call_.threads(), sum_, from, to, own.size);
+    }
+    copy_side_by_side(size_ - first, [&](int i) {
       return detail::Copy{target(first + i), pieces(mate(first + i)).part(at, most)};
     });
+  }
+
+  // The next round's input then comes from memory while this round's step is taken.
+  MULTIPEER_FN void fetch_ahead(const Pieces& pieces, size_t at, uint32_t cell) const {
+    const uint32_t offset = call_.group.rank() / size_ * detail::kLine;
+    const Bytes rest = pieces(call_.group.rank() % size_).part(at + offset, 1);
+    if (offset < cell && rest.size != 0) base::prefetch(rest.at);
   }
 
   // A half of the stage has a cell for what each mate sends this rank. In an all-reduce it has as
@@ -183,6 +196,7 @@ class QuickWithin {
                       : (kSums<T> ? pieces : outputs)(call_.rank).part(at, cell).at;
       };
       if (sends) copy_out<Mates::kMost>(pieces, at, cell, target);
+      fetch_ahead(pieces, at + cell, cell);
       if (has_entered) {
         if (!step()) return false;
       } else {
@@ -195,12 +209,10 @@ class QuickWithin {
 
       char* const arrived = cells(0, next);
       if (!kSums<T> || (returns && at != 0)) {
-        detail::copy_each(call_.threads(), size_ - 1, smaller<size_t>(cell, outputs.bytes),
-                          [&](int i) {
-                            const Bytes to = outputs(mate(1 + i)).part(at - returns * cell, cell);
-                            return detail::Copy{
-                                to.at, {arrived + (returns * size_ + mate(1 + i)) * cell, to.size}};
-                          });
+        copy_side_by_side(size_ - 1, [&](int i) {
+          const Bytes to = outputs(mate(1 + i)).part(at - returns * cell, cell);
+          return detail::Copy{to.at, {arrived + (returns * size_ + mate(1 + i)) * cell, to.size}};
+        });
       }
       if constexpr (kSums<T>) {
         const Bytes own = pieces(call_.rank).part(at, cell);
@@ -210,10 +222,12 @@ class QuickWithin {
                         : cells(i, next + 1) + (size_ + call_.rank) * cell;
         };
         const int results = returns ? size_ : 1;
-        size_ == 2 ? sweep<T>(sum_, Pointers<2>(2, term), Pointers<2>(results, result), own.size)
-        : size_ <= 4
-            ? sweep<T>(sum_, Pointers<4>(size_, term), Pointers<4>(results, result), own.size)
-            : sweep<T>(sum_, Pointers<8>(size_, term), Pointers<8>(results, result), own.size);
+        size_ == 2   ? sweep<T>(call_.threads(), sum_, Pointers<2>(2, term),
+                                Pointers<2>(results, result), own.size)
+        : size_ <= 4 ? sweep<T>(call_.threads(), sum_, Pointers<4>(size_, term),
+                                Pointers<4>(results, result), own.size)
+                     : sweep<T>(call_.threads(), sum_, Pointers<8>(size_, term),
+                                Pointers<8>(results, result), own.size);
       }
       at += cell;
       if (!sends || (!returns && at >= pieces.bytes)) return call_.group.all(true);

@@ -145,7 +145,7 @@ func (c *Communicator) queue(s *device.Stream, work *task, dst, src Place, how c
 		how.quick = work.Bytes != 0 && (dst.ptr()|src.ptr()|device.Ptr(work.Bytes))%8 == 0
 		threads = roundUp(how.share/8, 32)
 	}
-	l := launch{threads: threads, kernel: c.kernels.forTask(work, how), blocks: how.blocks, args: []any{argOf(work)}, windows: windowsOf(dst, src)}
+	l := launch{threads: threads, early: how.quick, kernel: c.kernels.forTask(work, how), blocks: how.blocks, args: []any{argOf(work)}, windows: windowsOf(dst, src)}
 	if work.Scale != 0 {
 		l.addresses = []device.Ptr{work.Scale}
 	}

@@ -20,6 +20,9 @@ type LaunchConfig struct {
 	// Resident refuses, with [ErrNotResident], a grid whose blocks cannot all run at once. Set it when
 	// blocks wait for each other or for a peer's: one that has not started cannot answer.
 	Resident bool
+	// Early lets a kernel that was built for sm_90 or later start before the one before it has ended. It must then execute
+	// PTX's griddepcontrol.wait before it touches memory. Other kernels start as usual.
+	Early bool
 	// Uses lists the lifetimes of what the kernel names only within other arguments. See [Freeable].
 	Uses []*Lifetime
 }
@@ -49,7 +52,7 @@ func (s *Stream) launch(k *Kernel, c LaunchConfig, args []any) (err error) {
 	if !k.module.SameDevice(s.res) {
 		return errmsg.BadArgumentf("it was loaded on another device than the stream's")
 	}
-	l := driver.Launch{SharedMemory: c.SharedMemory}
+	l := driver.Launch{SharedMemory: c.SharedMemory, Early: c.Early}
 	if l.Grid, err = c.Grid.check("grid", Dim3{math.MaxInt32, math.MaxUint16, math.MaxUint16}); err != nil {
 		return err
 	}

@@ -12,7 +12,7 @@ import (
 )
 
 // longGap is when a spinning thread starts to yield to goroutines too. That can wake another thread, which
-// costs too much for the gaps within a transfer.
+// costs too much for the gaps within a transfer. Where Go has many threads, goroutines do not need it at all.
 const longGap = 30 * time.Microsecond
 
 // A flow is one data connection.
@@ -128,6 +128,7 @@ func (p *worker) sleep(also int, limit time.Duration) {
 // run is the body of a thread. It wakes the owner after each progress, and sleeps once it has made none for spin.
 func (p *worker) run(owner *waker, spin time.Duration) {
 	var lastWork time.Time
+	hasFewThreads := runtime.GOMAXPROCS(0) < 8
 	for !p.stopped.Load() {
 		if p.pass() {
 			owner.wake()
@@ -137,7 +138,7 @@ func (p *worker) run(owner *waker, spin time.Duration) {
 		switch idle := time.Since(lastWork); {
 		case idle >= spin:
 			p.sleep(-1, -1)
-		case idle >= longGap:
+		case idle >= longGap && hasFewThreads:
 			runtime.Gosched()
 			fallthrough
 		default:

@@ -27,6 +27,9 @@ var yieldAfter = func() time.Duration {
 	return 50 * time.Microsecond
 }()
 
+// sharesThreads is false where Go has threads to spare for other goroutines. Yielding to them would only wake those threads.
+var sharesThreads = runtime.GOMAXPROCS(0) < 8
+
 // A Pacer is the idle policy of one proxy loop. A kernel cannot wake a thread, so a proxy must poll:
 // it spins for a while after its last work or [Rouse], and then polls less and less often.
 type Pacer struct {
@@ -54,7 +57,9 @@ func (p *Pacer) Idle() time.Duration {
 		return min(max(idle/sleepShare, shortestSleep), longestSleep)
 	}
 	if idle >= yieldAfter {
-		runtime.Gosched()
+		if sharesThreads {
+			runtime.Gosched()
+		}
 		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 	}
 	return 0

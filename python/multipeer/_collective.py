@@ -1,5 +1,6 @@
 """Collectives on a stream."""
 
+import functools
 import itertools
 import math
 import numbers
@@ -22,6 +23,7 @@ from ._waiting import wait
 Op = Literal["sum", "min", "max", "prod", "avg", "band", "bor", "bxor"]
 
 _TYPE_NUMBERS = {name: number for number, name in enumerate(_abi.TYPES)}
+_OP_NUMBERS = {name: number for number, name in enumerate(_abi.OPS)}
 _CONCURRENT_CALLS = (
     "two threads made calls on one communicator at the same time, so the members may have them in "
     "different orders; make one call after another, or give each thread a communicator"
@@ -135,11 +137,7 @@ class Communicator:
         if lib.forked:
             lib.mp_version()  # which raises
         if to.span or src.span or also:
-
-            def call(on: int) -> None:
-                if lib.mp_python_collective(kind, self._id, on, to.ptr, src.ptr, *args):
-                    lib.fail()
-
+            call = functools.partial(self._call, kind, to.ptr, src.ptr, args)
             return self._submit(stream, call, *filter(None, (to.span, src.span, also)))
         current = self._rank.streams.current()
         self._begin_call()
@@ -151,6 +149,10 @@ class Communicator:
                 current.sync()
         finally:
             self._calling.release()
+
+    def _call(self, kind: int, dst: int, src: int, args: tuple[int, ...], stream: int) -> None:
+        if lib.mp_python_collective(kind, self._id, stream, dst, src, *args):
+            lib.fail()
 
     def _pair(self, dst: Buffer, src: Buffer | None, stream: object) -> tuple[Operand, Operand]:
         """Returns an output and an input of one size."""
@@ -180,7 +182,8 @@ class Communicator:
         element = _TYPE_NUMBERS.get(to.dtype)
         if element is None:
             raise BadArgumentError(f"dst holds {to.dtype}: give {' or '.join(_abi.TYPES)}")
-        count, number = to.nbytes // to.itemsize, _abi.enum("op", _abi.OPS, op)
+        count = to.nbytes // to.itemsize
+        number = _OP_NUMBERS[op] if op in _abi.OPS else _abi.enum("op", _abi.OPS, op)
         if scale is None:
             return self._queue(kind, stream, to, src, count, element, number, *root)
         if op != "sum":

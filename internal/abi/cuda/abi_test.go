@@ -41,6 +41,7 @@ func TestABI(t *testing.T) {
 
 		"CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK":         FuncMaxThreads,
 		"CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES":             FuncStaticShared,
+		"CU_FUNC_ATTRIBUTE_PTX_VERSION":                   FuncPTXVersion,
 		"CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES":              FuncLocalBytes,
 		"CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": FuncMaxDynamicShared,
 		"CU_JIT_ERROR_LOG_BUFFER":                         JITErrorLog,

@@ -17,7 +17,7 @@ type symbol struct {
 }
 
 // hotSymbols are the functions of a [HotStream], and those of every launch.
-type hotSymbols struct{ push, pop, toDevice, toHost, rows, batch, copies, launch, captureInfo symbol }
+type hotSymbols struct{ push, pop, toDevice, toHost, rows, batch, copies, launch, launchEx, captureInfo symbol }
 
 func (h *hotSymbols) bind(lib dl.Library) error {
 	var errs []error
@@ -34,6 +34,8 @@ func (h *hotSymbols) bind(lib dl.Library) error {
 	}
 	h.copies.name = "cuMemcpyBatchAsync"
 	h.copies.address, _ = lib.Address(h.copies.name) // from CUDA 12.8
+	h.launchEx.name = "cuLaunchKernelEx"
+	h.launchEx.address, _ = lib.Address(h.launchEx.name) // a driver without it has no kernel for sm_90
 	return errors.Join(errs...)
 }
 
@@ -50,6 +52,12 @@ func (d *Driver) speedUpLaunches() {
 		return d.call(h.launch, uintptr(f), uintptr(gridX), uintptr(gridY), uintptr(gridZ), uintptr(blockX), uintptr(blockY), uintptr(blockZ),
 			uintptr(shared), uintptr(s), uintptr(unsafe.Pointer(params)), uintptr(unsafe.Pointer(extra)))
 	}
+}
+
+// LaunchEarly is LaunchKernel for a kernel that may start before the one before it has ended.
+func (d *Driver) LaunchEarly(f Function, grid, block [3]uint32, shared uint32, s Stream, params *unsafe.Pointer) error {
+	config := &launchConfig{Grid: grid, Block: block, Shared: shared, Stream: s, Attributes: startsEarly, Count: 1}
+	return d.call(d.hot.launchEx, uintptr(unsafe.Pointer(config)), uintptr(f), uintptr(unsafe.Pointer(params)), 0)
 }
 
 //go:uintptrescapes

@@ -2,6 +2,7 @@ package cuda
 
 import (
 	"testing"
+	"unsafe"
 
 	"github.com/multipeer/multipeer/internal/testkit/abitest"
 	"github.com/multipeer/multipeer/internal/testkit/testenv"
@@ -17,6 +18,10 @@ func TestABIOfHotStreams(t *testing.T) {
 			"DstType", "dstMemoryType", "DstDevice", "dstDevice", "DstPitch", "dstPitch", "Width", "WidthInBytes", "Height", "Height"),
 		// CUDA 13's header has moved on to a version that drivers for CUDA 12 lack.
 		abitest.Func[func(*Ptr, *Ptr, *uint64, uint64, *copyAttributes, *uint64, uint64, *uint64, Stream)]("*PFN_cuMemcpyBatchAsync_v12080{}"),
+		abitest.Func[func(*launchConfig, Function, *unsafe.Pointer, *unsafe.Pointer)]("cuLaunchKernelEx"),
+		abitest.Struct[launchConfig]("CUlaunchConfig", "Shared", "sharedMemBytes", "Stream", "hStream", "Attributes", "attrs", "Count", "numAttrs"),
+		abitest.Struct[launchAttribute]("CUlaunchAttribute", "ID", "id", "Value", "value.programmaticStreamSerializationAllowed"),
+		abitest.Const("CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION", startsEarly.ID),
 		abitest.Struct[copyAttributes]("CUmemcpyAttributes", "SrcAccessOrder", "srcAccessOrder", "Flags", "flags"),
 		abitest.Const("CU_MEMCPY_SRC_ACCESS_ORDER_STREAM", accessInStreamOrder),
 		abitest.Const("CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE", overlapWithCompute),

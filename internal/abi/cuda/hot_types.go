@@ -62,3 +62,24 @@ type rowCopy struct {
 	DstPitch      uint64
 	Width, Height uint64
 }
+
+// A launchConfig is a CUlaunchConfig.
+type launchConfig struct {
+	_           structs.HostLayout
+	Grid, Block [3]uint32
+	Shared      uint32
+	Stream      Stream
+	Attributes  *launchAttribute
+	Count       uint32
+}
+
+// A launchAttribute is a CUlaunchAttribute whose value is an int.
+type launchAttribute struct {
+	_     structs.HostLayout
+	ID    int32
+	_     int32
+	Value int32
+	_     [15]int32
+}
+
+var startsEarly = &launchAttribute{ID: 6, Value: 1}

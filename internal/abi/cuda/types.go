@@ -39,6 +39,7 @@ const (
 	FuncMaxThreads       = 0
 	FuncStaticShared     = 1
 	FuncLocalBytes       = 3
+	FuncPTXVersion       = 5
 	FuncMaxDynamicShared = 8
 )
 

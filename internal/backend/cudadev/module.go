@@ -81,12 +81,13 @@ func (m *module) Kernel(name string) (driver.Kernel, error) {
 }
 
 type kernel struct {
-	dev       *primary
-	handle    cuda.Function
-	params    []driver.Param
-	known     bool // whether params is
-	maxBlock  int
-	maxShared int
+	dev           *primary
+	handle        cuda.Function
+	params        []driver.Param
+	known         bool // whether params is
+	maxBlock      int
+	maxShared     int
+	canStartEarly bool
 }
 
 // ready loads a kernel, and does now all else that could make its launch wait or fail.
@@ -95,17 +96,19 @@ func (m *module) ready(name string) (*kernel, error) {
 	if err := cu.ModuleGetFunction(&k.handle, m.handle, name); err != nil {
 		return nil, err
 	}
-	var threads, static, local int32
+	var threads, static, local, builtFor int32
 	var stack uint64
 	err := errors.Join(
 		cu.FuncGetAttribute(&threads, cuda.FuncMaxThreads, k.handle),
 		cu.FuncGetAttribute(&static, cuda.FuncStaticShared, k.handle),
 		cu.FuncGetAttribute(&local, cuda.FuncLocalBytes, k.handle),
+		cu.FuncGetAttribute(&builtFor, cuda.FuncPTXVersion, k.handle),
 		cu.CtxGetLimit(&stack, cuda.LimitStackSize))
 	if err != nil {
 		return nil, err
 	}
 	k.maxBlock, k.maxShared = int(threads), m.dev.MaxSharedMemory-int(static)
+	k.canStartEarly = builtFor >= 90 && m.dev.DriverVersion >= 12030 // graphs capture such a launch from that release on
 	// This only lifts the limit of 48 KiB. What a launch takes is what it asks for.
 	if err := cu.FuncSetAttribute(k.handle, cuda.FuncMaxDynamicShared, int32(k.maxShared)); err != nil {
 		return nil, err

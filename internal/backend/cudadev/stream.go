@@ -67,6 +67,9 @@ func (s *stream) Launch(k driver.Kernel, l driver.Launch) error {
 		at += size
 	}
 	return s.dev.do(func() error {
+		if l.Early && k.(*kernel).canStartEarly {
+			return s.dev.cu.LaunchEarly(k.(*kernel).handle, l.Grid, l.Block, uint32(l.SharedMemory), s.handle, &params[0])
+		}
 		return s.dev.cu.LaunchKernel(k.(*kernel).handle, l.Grid[0], l.Grid[1], l.Grid[2], l.Block[0], l.Block[1], l.Block[2],
 			uint32(l.SharedMemory), s.handle, &params[0], nil)
 	})

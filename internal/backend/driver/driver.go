@@ -143,6 +143,7 @@ type Launch struct {
 	SharedMemory int
 	Args         []byte // end to end, with no padding
 	Sizes        []int  // of each argument
+	Early        bool   // see device.LaunchConfig
 }
 
 // An Event marks a point in a stream.

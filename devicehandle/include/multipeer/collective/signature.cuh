@@ -81,12 +81,16 @@ struct Signature {
 
   // A packet has only 32 bits for the signature. Where can_pack() holds, packed() loses nothing:
   // the root takes the bits of the type and the operation, which a call that copies does not have.
-  // All other calls get a value that is no kind's, and compare their headers too.
+  // The kind's top bit says that the count is in units of 128. All other calls get a value that is
+  // no kind's, and compare their headers too.
   MULTIPEER_FN bool can_pack() const {
-    return (count < 1 << 17) & (form >> 16 < (form % 32 == uint32_t(Kind::reduce) ? 1u : 1u << 9));
+    return (count < (count % 128 == 0 ? 1u << 24 : 1u << 17)) &
+           (form >> 16 < (form % 32 == uint32_t(Kind::reduce) ? 1u : 1u << 9));
   }
   MULTIPEER_FN uint32_t packed() const {
-    return can_pack() ? static_cast<uint32_t>(count << 15 | form >> 16 << 6 | (form & 0x7fff)) : 31;
+    const uint32_t low = static_cast<uint32_t>(count),
+                   counted = low % 128 == 0 ? low << 8 | 16 : low << 15;
+    return can_pack() ? static_cast<uint32_t>(counted | form >> 16 << 6 | (form & 0x7fff)) : 31;
   }
 
   MULTIPEER_FN bool operator==(const Signature& other) const {

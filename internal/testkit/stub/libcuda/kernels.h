@@ -67,9 +67,9 @@ API cuModuleGetFunction(Function** out, Handle handle, const char* name) {
 API cuFuncGetAttribute(int* value, int attribute, Function* f) {
   return call(__func__, kInContext, [&] {
     live(f);
-    rule(attribute == 0 || attribute == 1 || attribute == 3,
+    rule(attribute == 0 || attribute == 1 || attribute == 3 || attribute == 5,
          "the stub does not know this attribute");
-    *value = attribute == 0 ? 1024 : 0;  // threads; static shared and local memory
+    *value = attribute == 0 ? 1024 : 0;  // threads; static shared and local memory; the PTX version
   });
 }
 
