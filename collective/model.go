@@ -53,10 +53,13 @@ var fabricCosts = [...]struct {
 var networkCosts = [...]struct {
 	round, message int // the latency of a round of messages, and the time for which one occupies the link
 	rate, laneRate int // out of one member, and through one lane
+	handOver       int // what a message of longMessage bytes or more takes to pass through further threads
 }{
 	rdma: {round: 7000, message: 300, rate: 45, laneRate: 10},
-	tcp:  {round: 25_000, message: 2000, rate: 8, laneRate: 1},
+	tcp:  {round: 25_000, message: 3000, rate: 4, laneRate: 1, handOver: 15_000},
 }
+
+const longMessage = 16<<10 - line
 
 func fabricOf(link topology.Link) fabric {
 	switch link {
@@ -213,6 +216,9 @@ func (m *model) timeAcross(kind call, c choice) int {
 		chunk, sent = chunk*m.rails, sent/m.rails
 	}
 	chunks, latency := ceil(c.share, chunk), rounds*net.round
+	if sent/messages >= longMessage {
+		latency += messages * net.handOver
+	}
 	if !c.quick {
 		latency += 2 * rounds * f.overhead
 	}

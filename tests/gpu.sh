@@ -6,7 +6,9 @@
 #   tests/gpu.sh run FILE [PART...]    runs from that archive, in a checkout of the same commit
 #
 # It needs MPS, nvcc, Open MPI, and a python3 with pytest, PyTorch, JAX, CuPy, Triton, NCCL and NVSHMEM.
-# Each part's log goes to the folder LOGS.
+# Each part's log goes to the folder LOGS. For the part "go", PACKAGES limits the packages, SHORT=true runs the
+# tests as -short does, and with START_WITHIN none starts after so many seconds. Use that where time is limited:
+# killing a test whose kernel runs can break MPS.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -42,18 +44,27 @@ with_mps() (
   "$@"
 )
 
-# go_share N runs test N of each package, and every $shares-th after it. Each share starts at another package, so
-# that it finds in the caches what the others have compiled, instead of waiting for the same compiler.
+# Lists each test as "PACKAGE NAME". The packages take turns, so that tests side by side need different compilers.
+go_tests() {
+  local package
+  for package in ${PACKAGES:-$(packages)}; do
+    "$work/$package/test" -test.list ^Test | sed "s|^|$package |" | nl
+  done | sort -s -n -k 1,1 | cut -f 2
+}
+
+# Runs the tests of the list that no other share has taken. A test that has begun always runs to its end.
 go_share() {
-  local all first package names status=0
-  mapfile -t all < <(packages)
-  first=$((($1 - 1) * ${#all[@]} / shares))
-  for package in "${all[@]:first}" "${all[@]:0:first}"; do
-    names=$("$work/$package/test" -test.list ^Test | sed -n "$1~${shares}p" | paste -s -d '|')
-    [[ -n $names ]] || continue
-    echo "== $package, share $1, from $SECONDS s"
-    (cd "$package" && "$work/$package/test" -test.v -test.timeout 8m -test.run "^($names)\$") || status=1
-  done
+  local package name status=0
+  while read -r package name; do
+    mkdir "$work/$package/$name" 2>/dev/null || continue
+    if ((SECONDS > ${START_WITHIN:-SECONDS})); then
+      echo "--- NOT RUN: $package $name" && status=1
+      continue
+    fi
+    (cd "$package" && "$work/$package/test" -test.v -test.short="${SHORT:-false}" -test.run "^$name\$") \
+      </dev/null &>"$work/$package/$name/log" || status=1
+    cat "$work/$package/$name/log"
+  done <"$work/tests"
   return "$status"
 }
 
@@ -71,14 +82,13 @@ pytest() { python3 -m pytest -q -p no:cacheprovider --durations 5 "$@"; }
 # Most of the tests' time goes to compilers, so they run in shares. Each has its own MPS daemon: together they
 # would use up one daemon's connections, and leave no room for each other's kernels.
 part_go() {
-  local share jobs=() status=0
-  for share in $(seq "$shares"); do
-    with_mps go_share "$share" &>"$work/share-$share.log" &
+  local jobs=()
+  go_tests >"$work/tests"
+  for _ in $(seq "$shares"); do
+    with_mps go_share &
     jobs+=($!)
   done
-  wait_for "${jobs[@]}" || status=1
-  cat "$work"/share-*.log
-  return "$status"
+  wait_for "${jobs[@]}"
 }
 
 part_python() { with_mps pytest python/tests/test_{torch,training,blocking,arguments}.py; }
@@ -94,7 +104,7 @@ part_plugin() { python3 benchmarks/plugin.py "$work/site/multipeer/native"; }
 run_part() {
   local start=$SECONDS status=0
   "part_$1" &>"$logs/$1.log" || status=$?
-  grep -E '^(\||\s*--- FAIL|FAILED|ERROR|panic:)|^[0-9]+ (passed|failed)' "$logs/$1.log" || true
+  grep -E '^(\||\s*--- (FAIL|NOT RUN)|FAILED|ERROR|panic:)|^[0-9]+ (passed|failed)' "$logs/$1.log" || true
   echo "== $1: status $status after $((SECONDS - start)) s; see $logs/$1.log"
   return "$status"
 }

@@ -15,6 +15,9 @@ import (
 // costs too much for the gaps within a transfer. Where Go has many threads, goroutines do not need it at all.
 const longGap = 30 * time.Microsecond
 
+// A yield that takes longer than contendedYield has run another thread. Spinning would take that thread's time.
+const contendedYield = 5 * time.Microsecond
+
 // A flow is one data connection.
 type flow struct {
 	conn    *Conn
@@ -125,7 +128,8 @@ func (p *worker) sleep(also int, limit time.Duration) {
 	p.waker.sleep(p.watched, limit)
 }
 
-// run is the body of a thread. It wakes the owner after each progress, and sleeps once it has made none for spin.
+// run is the body of a thread. It wakes the owner after each progress, and sleeps once it has made none for spin,
+// or others want its core.
 func (p *worker) run(owner *waker, spin time.Duration) {
 	var lastWork time.Time
 	hasFewThreads := runtime.GOMAXPROCS(0) < 8
@@ -135,14 +139,18 @@ func (p *worker) run(owner *waker, spin time.Duration) {
 			lastWork = time.Now()
 			continue
 		}
-		switch idle := time.Since(lastWork); {
-		case idle >= spin:
+		idle := time.Since(lastWork)
+		if idle >= spin {
 			p.sleep(-1, -1)
-		case idle >= longGap && hasFewThreads:
+			continue
+		}
+		if idle >= longGap && hasFewThreads {
 			runtime.Gosched()
-			fallthrough
-		default:
-			_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+		}
+		before := time.Now()
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+		if time.Since(before) > contendedYield {
+			lastWork = time.Time{}
 		}
 	}
 }
