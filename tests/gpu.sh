@@ -64,7 +64,7 @@ go_share() {
     (cd "$package" && "$work/$package/test" -test.v -test.short="${SHORT:-false}" -test.run "^$name\$") \
       </dev/null &>"$work/$package/$name/log" || status=1
     cat "$work/$package/$name/log"
-  done <"$work/tests"
+  done <"$work/test-list"
   return "$status"
 }
 
@@ -83,7 +83,8 @@ pytest() { python3 -m pytest -q -p no:cacheprovider --durations 5 "$@"; }
 # would use up one daemon's connections, and leave no room for each other's kernels.
 part_go() {
   local jobs=()
-  go_tests >"$work/tests"
+  go_tests >"$work/test-list"
+  [[ -s $work/test-list ]] || { echo "ERROR: there is no test to run" && return 1; }
   for _ in $(seq "$shares"); do
     with_mps go_share &
     jobs+=($!)
