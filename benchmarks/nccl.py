@@ -20,7 +20,7 @@ from queue import Queue
 from harness import own_host
 
 # NCCL's defaults, and the settings that can make its sockets faster.
-TUNINGS = {"default": {}} | {
+TUNINGS: dict[str, dict[str, str]] = {"default": {}} | {
     f"{threads} threads x {sockets} sockets": {
         "NCCL_SOCKET_NTHREADS": str(threads),
         "NCCL_NSOCKS_PERTHREAD": str(sockets),

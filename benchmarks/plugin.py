@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import nccl
-from harness import Bar, private_mps, report, size_name
+from harness import Bar, own_host, private_mps, report, size_name
 from network import LARGE, measure_nccl
 
 # Numbers of 4-byte elements, from one to many times NCCL's buffers, and mostly odd.
@@ -52,7 +52,7 @@ def through_plugin() -> Iterator[dict[str, str]]:
 
 
 def verify_rank(rank: int, store: str, settings: Mapping[str, str]) -> None:
-    nccl.become_host(rank, settings)
+    os.environ.update(settings, **own_host(rank), NCCL_GRAPH_MIXING_SUPPORT="0")
     torch, dist = (importlib.import_module(name) for name in ("torch", "torch.distributed"))
     torch.cuda.set_device(0)
     patience = datetime.timedelta(seconds=nccl.PATIENCE)

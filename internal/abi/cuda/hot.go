@@ -56,7 +56,10 @@ func (d *Driver) speedUpLaunches() {
 
 // LaunchEarly is LaunchKernel for a kernel that may start before the one before it has ended.
 func (d *Driver) LaunchEarly(f Function, grid, block [3]uint32, shared uint32, s Stream, params *unsafe.Pointer) error {
-	config := &launchConfig{Grid: grid, Block: block, Shared: shared, Stream: s, Attributes: startsEarly, Count: 1}
+	config := &launchConfig{
+		GridX: grid[0], GridY: grid[1], GridZ: grid[2], BlockX: block[0], BlockY: block[1], BlockZ: block[2],
+		Shared: shared, Stream: s, Attributes: startsEarly, Count: 1,
+	}
 	return d.call(d.hot.launchEx, uintptr(unsafe.Pointer(config)), uintptr(f), uintptr(unsafe.Pointer(params)), 0)
 }
 

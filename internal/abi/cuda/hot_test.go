@@ -19,7 +19,9 @@ func TestABIOfHotStreams(t *testing.T) {
 		// CUDA 13's header has moved on to a version that drivers for CUDA 12 lack.
 		abitest.Func[func(*Ptr, *Ptr, *uint64, uint64, *copyAttributes, *uint64, uint64, *uint64, Stream)]("*PFN_cuMemcpyBatchAsync_v12080{}"),
 		abitest.Func[func(*launchConfig, Function, *unsafe.Pointer, *unsafe.Pointer)]("cuLaunchKernelEx"),
-		abitest.Struct[launchConfig]("CUlaunchConfig", "Shared", "sharedMemBytes", "Stream", "hStream", "Attributes", "attrs", "Count", "numAttrs"),
+		abitest.Struct[launchConfig]("CUlaunchConfig", "GridX", "gridDimX", "GridY", "gridDimY", "GridZ", "gridDimZ",
+			"BlockX", "blockDimX", "BlockY", "blockDimY", "BlockZ", "blockDimZ",
+			"Shared", "sharedMemBytes", "Stream", "hStream", "Attributes", "attrs", "Count", "numAttrs"),
 		abitest.Struct[launchAttribute]("CUlaunchAttribute", "ID", "id", "Value", "value.programmaticStreamSerializationAllowed"),
 		abitest.Const("CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION", startsEarly.ID),
 		abitest.Struct[copyAttributes]("CUmemcpyAttributes", "SrcAccessOrder", "srcAccessOrder", "Flags", "flags"),

@@ -65,12 +65,13 @@ type rowCopy struct {
 
 // A launchConfig is a CUlaunchConfig.
 type launchConfig struct {
-	_           structs.HostLayout
-	Grid, Block [3]uint32
-	Shared      uint32
-	Stream      Stream
-	Attributes  *launchAttribute
-	Count       uint32
+	_                      structs.HostLayout
+	GridX, GridY, GridZ    uint32
+	BlockX, BlockY, BlockZ uint32
+	Shared                 uint32
+	Stream                 Stream
+	Attributes             *launchAttribute
+	Count                  uint32
 }
 
 // A launchAttribute is a CUlaunchAttribute whose value is an int.
