@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/multipeer/multipeer/internal/env"
 )
@@ -62,6 +63,16 @@ func (m *Machine) filterNICs(text string) error {
 	}
 	if before > 0 && after == 0 {
 		m.warnf("the NIC filter %.100q (MULTIPEER_IB_HCA) leaves no NIC", text)
+		return nil
+	}
+	var useless []string
+	for _, entry := range filter.Entries() {
+		if !slices.ContainsFunc(m.NICs, func(n NIC) bool { return entry.MatchPort(n.Name, max(n.Port, 1)) }) {
+			useless = append(useless, entry.String())
+		}
+	}
+	if before > 0 && len(useless) > 0 {
+		m.warnf("the NIC filter (MULTIPEER_IB_HCA) names %.200q, which matches no NIC here", strings.Join(useless, ","))
 	}
 	return nil
 }

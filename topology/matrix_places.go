@@ -3,6 +3,7 @@ package topology
 import (
 	"slices"
 	"strconv"
+	"strings"
 )
 
 // places infers where each row's device sits. The matrix shows no tree, but devices that are PIX or PXB
@@ -52,7 +53,9 @@ func (r row) affinity(columns int) Location {
 		place.CPUs = cells[0]
 	}
 	if len(cells) > 1 {
-		if node, err := strconv.ParseUint(cells[1], 10, 16); err == nil { // a list names no one node
+		// On Grace the CPU's node comes first, and then those of the GPU's memory. A range names no one node.
+		first, _, _ := strings.Cut(cells[1], ",")
+		if node, err := strconv.ParseUint(first, 10, 16); err == nil {
 			place.NUMA = int(node)
 		}
 	}

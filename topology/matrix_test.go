@@ -90,7 +90,7 @@ func TestMatrixAffinities(t *testing.T) {
 	for cells, want := range map[string]Location{
 		"\t0\t\tN/A":        {NUMA: 0},
 		"\t0-1\t\tN/A":      {NUMA: -1},
-		"0-71\t0,2-9\t\t2":  {NUMA: -1, CPUs: "0-71"},
+		"0-71\t0,2-9\t\t2":  {NUMA: 0, CPUs: "0-71"},
 		"N/A\t\tN/A\t\tN/A": {NUMA: -1},
 		"0,2,4,6\t1\t\tN/A": {NUMA: 1, CPUs: "0,2,4,6"},
 		"":                  {NUMA: -1},

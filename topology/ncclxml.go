@@ -29,6 +29,7 @@ type xmlReader struct {
 	m        *Machine
 	gpus     []xmlGPU
 	switches map[string]int // how often each bus id was seen
+	nets     map[string]int // each interface's index in m.NICs
 	host     string         // the host_hash of the <cpu> being read; a dump of an NVLink domain has several
 }
 
@@ -44,7 +45,7 @@ func parseXML(text string, s system) (*Machine, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &xmlReader{m: newMachine(), switches: map[string]int{}}
+	r := &xmlReader{m: newMachine(), switches: map[string]int{}, nets: map[string]int{}}
 	if s.another {
 		r.m.warnf("the input holds another <system>, which is ignored")
 	}
@@ -133,6 +134,15 @@ func (r *xmlReader) readNIC(e *element, place Location) {
 		if net.attr("port") == "0" && net.attr("gdr") != "1" {
 			nic.Unusable = "a socket interface, not RDMA"
 		}
+		// NCCL lists an interface that has no place in the PCI tree under every CPU.
+		key := fmt.Sprintf("%q", []string{r.host, nic.Name, place.BusID, net.attr("port"), net.attr("dev")})
+		if i, repeated := r.nets[key]; repeated {
+			if r.m.NICs[i].NUMA != place.NUMA {
+				r.m.NICs[i].Location = Location{BusID: place.BusID, NUMA: -1}
+			}
+			continue
+		}
+		r.nets[key] = len(r.m.NICs)
 		r.m.NICs = append(r.m.NICs, nic)
 	}
 }

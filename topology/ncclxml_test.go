@@ -95,6 +95,15 @@ func TestXMLLinks(t *testing.T) {
 	assert.Contains(t, m.Warnings[0], "point at the GPU itself")
 }
 
+func TestAnInterfaceUnderEveryCPUIsOneAndUnderNone(t *testing.T) {
+	m := mustRead(t, strings.ReplaceAll(sample(t, "bridged.xml"), "</cpu>", `<nic><net name="tunl0" dev="9" port="0"/></nic></cpu>`))
+	var found []string
+	for _, nic := range m.NICs {
+		found = append(found, fmt.Sprint(nic, " ", nic.NUMA))
+	}
+	assert.Equal(t, []string{"mlx5_0 0", "mlx5_1 0", "eth0 0", "tunl0 -1", "mlx5_2 1"}, found)
+}
+
 func TestHintFiles(t *testing.T) {
 	m := mustRead(t, hintFile)
 	assert.Equal(t, "[[X PHB] [PHB X]]", fmt.Sprint(m.Links), "two switches, though of one bus id; and a board's VGA is no GPU")

@@ -57,6 +57,7 @@ func TestNICSettings(t *testing.T) {
 		{filter: "^mlx5_2", want: "mlx5_0 mlx5_1 mlx5_0 mlx5_1"},
 		{filter: "=mlx5_1:1", want: "mlx5_1 mlx5_1 mlx5_1 mlx5_1"},
 		{filter: "=mlx5", want: "- - - -", warning: "leaves no NIC"},
+		{filter: "^mlxl5_2,mlx5_0:2,eth", want: "mlx5_0 mlx5_1 mlx5_2 mlx5_2", warning: `names "mlxl5_2,mlx5_0:2", which matches no NIC`},
 		{nicMap: "1=mlx5_0", want: "mlx5_1 mlx5_0 mlx5_2 mlx5_2"},
 		{nicMap: "00000000:8A:00.0=mlx5_1:1, 14:00.0 = mlx5_2", want: "mlx5_2 mlx5_0 mlx5_1 mlx5_2"},
 		{nicMap: "7=mlx5_0", want: "mlx5_0 mlx5_1 mlx5_2 mlx5_2", warning: `GPU "7", which is not here`},

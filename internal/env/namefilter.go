@@ -98,6 +98,18 @@ func (f NameFilter) MatchPort(name string, port int) bool {
 	return f.allows(func(e entry) bool { return f.names(e, name) && (e.port == 0 || e.port == port) })
 }
 
+// Entries returns each entry of the list as a filter that lets through only what the entry names.
+func (f NameFilter) Entries() []NameFilter {
+	all := make([]NameFilter, len(f.entries))
+	for i, e := range f.entries {
+		all[i] = NameFilter{text: e.name, exact: f.exact, entries: []entry{e}}
+		if e.port != 0 {
+			all[i].text += fmt.Sprint(":", e.port)
+		}
+	}
+	return all
+}
+
 func (f NameFilter) allows(listed func(entry) bool) bool {
 	return f.IsZero() || slices.ContainsFunc(f.entries, listed) != f.exclude
 }
