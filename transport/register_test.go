@@ -80,6 +80,7 @@ func TestBadBufferFailsOnAllAndDoesNoHarm(t *testing.T) {
 			{0, 64, "want an address"},
 			{good, 0, "from 1 byte"},
 			{good.Add(16), 1 << 40, "past its allocation"},
+			{16, 64, "not all mapped|not GPU memory"},
 			{4096, 64, "not all mapped|not GPU memory"},
 		} {
 			if r.Rank == 0 {

@@ -83,6 +83,8 @@ func TestABI(t *testing.T) {
 		"CUDA_ERROR_NO_DEVICE":                   ErrNoDevice,
 		"CUDA_ERROR_NO_BINARY_FOR_GPU":           ErrNoBinaryForGPU,
 		"CUDA_ERROR_UNSUPPORTED_PTX_VERSION":     ErrPTXVersion,
+		"CUDA_ERROR_NVLINK_UNCORRECTABLE":        ErrNVLink,
+		"CUDA_ERROR_CONTAINED":                   ErrContained,
 		"CUDA_ERROR_INVALID_HANDLE":              ErrInvalidHandle,
 		"CUDA_ERROR_ILLEGAL_STATE":               ErrIllegalState,
 		"CUDA_ERROR_NOT_FOUND":                   ErrNotFound,

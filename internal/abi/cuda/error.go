@@ -18,7 +18,9 @@ const (
 	ErrDeviceUnavailable  Result = 46
 	ErrNoDevice           Result = 100
 	ErrNoBinaryForGPU     Result = 209
+	ErrNVLink             Result = 220
 	ErrPTXVersion         Result = 222
+	ErrContained          Result = 226
 	ErrInvalidHandle      Result = 400
 	ErrIllegalState       Result = 401
 	ErrNotFound           Result = 500
@@ -39,7 +41,15 @@ type Error struct {
 	Text   string // the driver's words
 }
 
-func (e *Error) Error() string { return fmt.Sprintf("%s: %s (%v)", e.Func, e.Text, e.Result) }
+func (e *Error) Error() string {
+	text := fmt.Sprintf("%s: %s (%v)", e.Func, e.Text, e.Result)
+	if e.Result == ErrNVLink || e.Result == ErrContained {
+		text += "; a kernel's access over NVLink has failed, as when a link or a peer's GPU or host is lost. " +
+			"This process cannot use CUDA any more, so Shrink cannot help: start it again"
+	}
+	return text
+}
+
 func (e *Error) Unwrap() error { return e.Result }
 
 func (d *Driver) failed(symbol string, status int32) error {

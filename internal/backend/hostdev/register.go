@@ -62,7 +62,7 @@ func (d *Device) Register(ptr uint64, size int) ([]driver.Shared, error) {
 	}
 	// Any other memory serves the ranks of this process, and the network.
 	before := ptr % uint64(os.Getpagesize())
-	if err := unix.Msync(bytesAt(ptr-before, int(before)+size), unix.MS_ASYNC); err != nil {
+	if ptr == before || unix.Msync(bytesAt(ptr-before, int(before)+size), unix.MS_ASYNC) != nil {
 		return nil, errors.New("the range is not all mapped")
 	}
 	return []driver.Shared{d.adopt(mapping{bytes: bytesAt(ptr, size), foreign: true})}, nil
