@@ -28,6 +28,7 @@ go_library(
         "environment.go",
         "experts.go",
         "failure.go",
+        "fork.c",
         "guard.go",
         "handles.go",
         "main.go",

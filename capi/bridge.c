@@ -6,20 +6,13 @@ extern char** environ;
 
 char** bridge_environment(void) { return environ; }
 
-int bridge_forked;
-
 // Go needs static thread-local storage, and the loader has little of that for a library that is
 // opened with dlopen. So the message is on the heap.
 static pthread_key_t error_message;
 static __thread int error_rank = -1;
 static __thread mp_result error_result;
 
-static void note_fork(void) { bridge_forked = 1; }
-
-__attribute__((constructor)) static void set_up(void) {
-  pthread_key_create(&error_message, free);
-  pthread_atfork(NULL, NULL, note_fork);
-}
+__attribute__((constructor)) static void set_up(void) { pthread_key_create(&error_message, free); }
 
 void bridge_set_error(mp_result result, char* message, int rank) {
   free(pthread_getspecific(error_message));

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"math/rand/v2"
 	"slices"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -93,7 +94,11 @@ func Dial(ctx context.Context, to Address, label any, flows int) (Sockets, error
 // greet makes one connection.
 func greet(ctx context.Context, to Address, h hello) (*wire.Conn, welcome, error) {
 	var w welcome
-	c, err := wire.Dial(ctx, to.Endpoint.Strings(), to.Secret[:], h, &w)
+	var c *wire.Conn
+	err := outlastOutage(ctx, func() (err error) {
+		c, err = wire.Dial(ctx, to.Endpoint.Strings(), to.Secret[:], h, &w)
+		return err
+	})
 	switch {
 	case err != nil:
 		return nil, w, err
@@ -106,6 +111,23 @@ func greet(ctx context.Context, to Address, h hello) (*wire.Conn, welcome, error
 	}
 	c.Close()
 	return nil, w, err
+}
+
+// outlastOutage repeats dial while there is no route, until ctx ends.
+func outlastOutage(ctx context.Context, dial func() error) error {
+	const pause = 100 * time.Millisecond
+	err := dial()
+	for wire.Unreachable(err) {
+		select {
+		case <-ctx.Done():
+			return err
+		case <-time.After(pause):
+		}
+		if next := dial(); next == nil || ctx.Err() == nil { // the deadline says less than the last cause
+			err = next
+		}
+	}
+	return err
 }
 
 // spread picks n candidates, given the CPUs that receive each at the two ends. Each pick is the one that

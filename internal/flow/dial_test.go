@@ -1,10 +1,12 @@
 package flow
 
 import (
+	"context"
 	"errors"
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -93,4 +95,28 @@ func TestSpread(t *testing.T) {
 	} {
 		assert.Equal(t, c.want, spread(c.cpus, len(c.want)), name)
 	}
+}
+
+func TestADialOutlastsAnOutageButNotARefusal(t *testing.T) {
+	for _, answers := range [][]error{
+		{syscall.ENETUNREACH, syscall.EHOSTUNREACH, nil},
+		{syscall.ETIMEDOUT, errors.Join(syscall.ENETUNREACH, syscall.ECONNREFUSED)},
+		{wire.ErrRefused},
+	} {
+		tries := 0
+		err := outlastOutage(t.Context(), func() error { tries++; return answers[tries-1] })
+		assert.Equal(t, answers[len(answers)-1], err)
+	}
+
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	tries := 0
+	err := outlastOutage(ctx, func() error {
+		if tries++; tries == 1 {
+			return syscall.EHOSTUNREACH
+		}
+		cancel()
+		return ctx.Err()
+	})
+	assert.ErrorIs(t, err, syscall.EHOSTUNREACH)
 }

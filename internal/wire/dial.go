@@ -7,13 +7,27 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
 )
 
-// stagger is the head start that an address has over the next one.
-const stagger = 100 * time.Millisecond
+const (
+	// stagger is the head start that an address has over the next one.
+	stagger = 100 * time.Millisecond
+	// acceptedStagger is the head start of an address that has accepted the connection. It is probably the right one
+	// on a busy host, and the next may lead there over a slower network.
+	acceptedStagger = time.Second
+)
+
+// Unreachable reports whether a dial failed for lack of a route, which an outage may cause. It did not if
+// some address refused the connection.
+func Unreachable(err error) bool {
+	return !errors.Is(err, syscall.ECONNREFUSED) && slices.ContainsFunc(
+		[]error{syscall.ENETUNREACH, syscall.EHOSTUNREACH, syscall.ENETDOWN, syscall.EHOSTDOWN, syscall.ETIMEDOUT},
+		func(cause error) bool { return errors.Is(err, cause) })
+}
 
 // Dial connects to a listener that may be at any of addrs, which are "host:port", best first. It sends
 // hello and reads the listener's answer into welcome, both as JSON.
@@ -52,9 +66,10 @@ func dialWith(ctx context.Context, addrs []string, opening string, secret []byte
 		if started < len(addrs) {
 			a := attempt{addr: addrs[started]}
 			started++
-			tryNext = time.After(stagger)
+			headStart := time.NewTimer(stagger)
+			tryNext = headStart.C
 			running.Go(func() {
-				a.conn, a.err = connect(ctx, a.addr, opening, secret)
+				a.conn, a.err = connect(ctx, a.addr, opening, secret, func() { headStart.Reset(acceptedStagger) })
 				select {
 				case results <- a:
 				case <-ctx.Done():
@@ -85,7 +100,7 @@ func dialWith(ctx context.Context, addrs []string, opening string, secret []byte
 	return nil, failure
 }
 
-func connect(ctx context.Context, addr, opening string, secret []byte) (c *Conn, err error) {
+func connect(ctx context.Context, addr, opening string, secret []byte, accepted func()) (c *Conn, err error) {
 	dialer := net.Dialer{KeepAlive: -1} // users of a Conn have deadlines or heartbeats of their own
 	raw, err := dialer.DialContext(ctx, "tcp", addr)
 	if op, ok := errors.AsType[*net.OpError](err); ok {
@@ -93,6 +108,8 @@ func connect(ctx context.Context, addr, opening string, secret []byte) (c *Conn,
 	} else if err != nil {
 		return nil, err
 	}
+	accepted()
+	closeAtFork(raw)
 	err = runOrClose(ctx, raw, func() error {
 		c, err = dialerHandshake(raw, opening, secret)
 		return err

@@ -32,6 +32,7 @@ func Listen(ctx context.Context, addrs []netip.Addr) (*net.TCPListener, Endpoint
 	if err != nil {
 		return nil, Endpoint{}, err
 	}
+	closeAtFork(l)
 	bound, _ := l.Addr().(*net.TCPAddr)
 	return l, Endpoint{Addrs: addrs[:min(len(addrs), MaxAddrs)], Port: bound.AddrPort().Port()}, nil
 }

@@ -17,14 +17,15 @@ var Loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 
 // ChooseAddrs returns the addresses that this rank should advertise, best first.
 //
-// MULTIPEER_SOCKET_IFNAME decides if it is set. Otherwise the result is proven, which holds addresses that are known to
-// work, such as the one that reached rank 0. With neither, it is the addresses that other hosts are likeliest to reach.
+// Those are the addresses that other hosts are likeliest to reach, of the interfaces that MULTIPEER_SOCKET_IFNAME allows.
+// Proven addresses are known to work for some rank, as the one that reached rank 0 is. They come first. If the
+// first is a loopback address, the job is on one host and needs no others.
 func ChooseAddrs(proven ...netip.Addr) ([]netip.Addr, error) {
 	filter, err := env.Parse(env.SocketIfname, env.NameFilter{}, env.ParseNameFilter)
 	if err != nil {
 		return nil, err
 	}
-	if filter.IsZero() && len(proven) > 0 {
+	if filter.IsZero() && len(proven) > 0 && proven[0].IsLoopback() {
 		return proven, nil
 	}
 	all, err := Interfaces()
@@ -86,12 +87,13 @@ func choose(all []Interface, filter env.NameFilter, proven []netip.Addr) ([]neti
 		return nil, env.SocketIfname.Errorf("leaves none of the interfaces that are up and have an address: %s",
 			strings.Join(slices.Compact(names), ", "))
 	}
-	for _, a := range allowed {
-		if slices.Contains(proven, a.Addr) {
-			return []netip.Addr{a.Addr}, nil
-		}
-	}
 	slices.SortStableFunc(allowed, LikeliestFirst)
+	proven = slices.DeleteFunc(slices.Clone(proven), func(addr netip.Addr) bool {
+		return !filter.IsZero() && !slices.ContainsFunc(allowed, func(a Interface) bool { return a.Addr == addr })
+	})
+	if len(proven) > 0 {
+		return withOtherInterfaces(proven, allowed), nil
+	}
 	if allowed[0].Addr.IsLoopback() {
 		return []netip.Addr{allowed[0].Addr}, nil
 	}
@@ -104,8 +106,30 @@ func choose(all []Interface, filter env.NameFilter, proven []netip.Addr) ([]neti
 	return addrs, nil
 }
 
+// withOtherInterfaces adds an address for each further interface that may lead to another host. On hosts that
+// are cabled to each other with no switch, each peer can use only one of them.
+func withOtherInterfaces(addrs []netip.Addr, allowed []Interface) []netip.Addr {
+	if addrs[0].IsLoopback() {
+		return addrs
+	}
+	covered := map[string]bool{}
+	for _, a := range allowed {
+		covered[a.Name] = covered[a.Name] || slices.Contains(addrs, a.Addr)
+	}
+	for _, a := range allowed {
+		if !covered[a.Name] && !a.Addr.IsLoopback() && !a.staysOnHost() && len(addrs) < MaxAddrs {
+			addrs, covered[a.Name] = append(addrs, a.Addr), true
+		}
+	}
+	return addrs
+}
+
 // hostOnly holds the prefixes of interfaces that seldom lead to another host.
 var hostOnly = []string{"docker", "br-", "veth", "virbr", "cni", "podman", "lxc", "lxd", "kube-", "nodelocaldns"}
+
+func (a Interface) staysOnHost() bool {
+	return a.Addr.IsLinkLocalUnicast() || slices.ContainsFunc(hostOnly, func(p string) bool { return strings.HasPrefix(a.Name, p) })
+}
 
 // LikeliestFirst sorts first the addresses that another host is likeliest to reach.
 func LikeliestFirst(a, b Interface) int { return cmp.Compare(a.penalty(), b.penalty()) }
@@ -116,7 +140,7 @@ func (a Interface) penalty() int {
 	if a.Addr.Is6() {
 		penalty++
 	}
-	if a.Addr.IsLinkLocalUnicast() || slices.ContainsFunc(hostOnly, func(p string) bool { return strings.HasPrefix(a.Name, p) }) {
+	if a.staysOnHost() {
 		penalty += 2
 	}
 	if a.Addr.IsLoopback() {

@@ -26,7 +26,11 @@ func TestChoose(t *testing.T) {
 		{"^docker,eth", nil, "[198.51.100.2]"},
 		{"lo", nil, "[127.0.0.1]"},
 		{"ib", []netip.Addr{ip("192.0.2.2")}, "[198.51.100.2]"},
-		{"eth,ib", []netip.Addr{ip("2001:db8::2")}, "[2001:db8::2]"},
+		{"eth,ib", []netip.Addr{ip("2001:db8::2")}, "[2001:db8::2 198.51.100.2]"},
+		{"eth", []netip.Addr{ip("2001:db8::2")}, "[2001:db8::2]"},
+		{"", []netip.Addr{ip("198.51.100.2")}, "[198.51.100.2 192.0.2.2]"},
+		{"", []netip.Addr{ip("198.51.100.2"), ip("192.0.2.2")}, "[198.51.100.2 192.0.2.2]"},
+		{"lo,eth", []netip.Addr{Loopback}, "[127.0.0.1]"},
 	} {
 		filter, err := env.ParseNameFilter(c.filter)
 		require.NoError(t, err)

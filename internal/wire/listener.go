@@ -101,10 +101,12 @@ func (l *Listener) accept(ctx context.Context) {
 		}
 		switch {
 		case err == nil:
+			closeAtFork(raw)
 			l.greeting.Add(1)
+			leave := callers.enter(ctx, raw)
 			l.running.Go(func() {
 				defer l.greeting.Add(-1)
-				l.admit(ctx, raw)
+				l.admit(ctx, raw, leave)
 			})
 		case ctx.Err() != nil || errors.Is(err, net.ErrClosed):
 			return
@@ -125,7 +127,7 @@ func (l *Listener) hasCaller() (waits bool) {
 	return waits
 }
 
-func (l *Listener) admit(ctx context.Context, raw net.Conn) {
+func (l *Listener) admit(ctx context.Context, raw net.Conn, leaveLobby func()) {
 	limited, cancel := context.WithTimeout(ctx, handshakeLimit)
 	defer cancel()
 	var a Arrival
@@ -140,6 +142,7 @@ func (l *Listener) admit(ctx context.Context, raw net.Conn) {
 		}
 		return err
 	})
+	leaveLobby()
 	if err != nil || asks {
 		_ = raw.Close()
 		return

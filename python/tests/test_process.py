@@ -1,9 +1,11 @@
 """What needs a process of its own: signals, fork and the interpreter's end."""
 
+import os
 import signal
+import socket
 
 import pytest
-from rig import PATIENCE, start
+from rig import PATIENCE, job, start
 
 ALONE = 'multipeer.Transport.from_all_gather(0, 1, lambda x: [x], device_kind="host")'
 
@@ -60,6 +62,34 @@ def test_a_child_of_fork_can_use_the_library_only_if_it_loads_it():
             t.barrier()
     """
     assert output(start(program)) == "before: works\nafter: refused\n"
+
+
+def internet_sockets():
+    count = 0
+    for name in os.listdir("/proc/self/fd"):
+        try:
+            found = socket.socket(fileno=int(name))
+        except OSError:
+            continue
+        count += found.family in (socket.AF_INET, socket.AF_INET6)
+        found.detach()
+    return count
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_child_of_fork_holds_no_connection_that_would_hide_its_parents_death():
+    def body(t):
+        t.barrier()
+        if t.rank == 0:
+            assert internet_sockets() > others
+            if not (child := os.fork()):
+                os._exit(internet_sockets())
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == others
+        t.barrier()
+
+    with socket.socket():  # the program's own stays open
+        others = internet_sockets()
+        job(2, body)
 
 
 def test_exits_with_a_waiting_kernel_and_a_live_array():
