@@ -30,6 +30,8 @@ type address struct {
 	host string
 	port int
 	job  string // the id that the ranks' launcher gives the job; may be empty
+	// aliased says that other ranks may know the host by another name, even if this one is loopback.
+	aliased bool
 }
 
 func parseAddress(s string) (address, error) {
@@ -60,7 +62,7 @@ func plausibleHost(host string) bool {
 
 func (a address) String() string { return net.JoinHostPort(a.host, strconv.Itoa(a.port)) }
 
-// loopback reports whether only ranks on rank 0's host can use the address.
+// loopback reports whether the address leads to this host from this host alone.
 func (a address) loopback() bool {
 	ip, err := netip.ParseAddr(a.host)
 	return err == nil && ip.IsLoopback() || strings.EqualFold(a.host, "localhost")
@@ -105,7 +107,7 @@ func (a address) listen(ctx context.Context) (*net.TCPListener, error) {
 	if strings.EqualFold(a.host, "localhost") {
 		a.host = wire.Loopback.String()
 	}
-	if _, err := netip.ParseAddr(a.host); err == nil {
+	if _, err := netip.ParseAddr(a.host); err == nil && (!a.aliased || !a.loopback()) {
 		// An address that is not this host's may still lead here, through NAT.
 		if l, err := wire.ListenAt(ctx, a.String()); !errors.Is(err, syscall.EADDRNOTAVAIL) {
 			return l, err

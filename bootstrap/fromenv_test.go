@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -107,6 +108,18 @@ func TestSrunReadsTheStepBeforeTheJob(t *testing.T) {
 	_, a, err = readSrun()
 	require.NoError(t, err)
 	assert.Equal(t, "b04-01:12000", a.String())
+}
+
+func TestAHeterogeneousStepMeetsOnItsFirstComponent(t *testing.T) {
+	const components = " SLURM_JOB_NODELIST_#_GROUP_0=n[3-4] SLURM_JOB_NODELIST_#_GROUP_1=n[1-2]"
+	for step, want := range map[string]string{"n[1-4]": "n3", "n[1,4]": "n4", "n[1-2]": "n1"} {
+		for _, word := range []string{"HET", "PACK"} {
+			setVariables(t, srunVariables+strings.ReplaceAll(components, "#", word)+" SLURM_STEP_NODELIST="+step)
+			_, a, err := readSrun()
+			require.NoError(t, err)
+			assert.Equal(t, want, a.host, step)
+		}
+	}
 }
 
 func byHand(addr string, size int) string {

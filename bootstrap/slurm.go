@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"hash/fnv"
+	"slices"
 	"strings"
 
 	"github.com/multipeer/multipeer/bootstrap/internal/slurm"
@@ -35,7 +36,7 @@ func startSrun(ctx context.Context, _ env.Start) (*connected, error) {
 	return meet(ctx, p, a.meet)
 }
 
-// readSrun finds a meeting place without help from Slurm: on the step's first node, which runs task 0.
+// readSrun finds a meeting place without help from Slurm: on the node of task 0.
 func readSrun() (p place, a address, err error) {
 	if p, err = readSrunPlace(); err != nil {
 		return p, a, err
@@ -55,7 +56,10 @@ func readSrun() (p place, a address, err error) {
 	if err != nil {
 		return p, a, err
 	}
-	a = address{host: hosts[0], job: id}
+	a.job = id
+	if a.host, err = firstTaskHost(hosts); err != nil {
+		return p, a, err
+	}
 	if p.oneHost = len(hosts) == 1; p.oneHost {
 		a.host = wire.Loopback.String() // a node's name in Slurm need not resolve
 	}
@@ -64,6 +68,27 @@ func readSrun() (p place, a address, err error) {
 		return parsePort(first)
 	})
 	return p, a, err
+}
+
+// firstTaskHost returns the one of a step's hosts that runs task 0. A heterogeneous step lists its hosts sorted, but
+// numbers its tasks by component.
+func firstTaskHost(step []string) (string, error) {
+	for i := 0; ; i++ {
+		list := env.FirstSet(env.Var(fmt.Sprint("SLURM_JOB_NODELIST_HET_GROUP_", i)), env.Var(fmt.Sprint("SLURM_JOB_NODELIST_PACK_GROUP_", i)))
+		if !list.IsSet() {
+			return step[0], nil
+		}
+		component, err := env.Parse(list, nil, slurm.Hosts)
+		if err != nil {
+			return "", err
+		}
+		slices.Sort(component)
+		for _, host := range step {
+			if _, found := slices.BinarySearch(component, host); found {
+				return host, nil
+			}
+		}
+	}
 }
 
 func readSrunPlace() (p place, err error) {

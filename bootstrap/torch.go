@@ -27,6 +27,9 @@ const (
 	// noRunID is torchrun's id of every job that was given none.
 	noRunID = "none"
 
+	// privateSuffix follows an id in the store if rank 0 has added its user's secret.
+	privateSuffix = " private"
+
 	// storeProbeLimit bounds the question whether a port's holder is a store.
 	storeProbeLimit = 2 * time.Second
 	storePause      = 50 * time.Millisecond
@@ -57,7 +60,9 @@ func startTorch(ctx context.Context, start env.Start) (*connected, error) {
 		return nil, err
 	}
 	localSize, _ := torchLocalSize.Int(0, 0, control.MaxSize)
-	p.oneHost = localSize == p.size || a.loopback()
+	// A loopback address does not show that the job has one host: Kubernetes operators give one to the first pod alone.
+	p.oneHost = localSize == p.size
+	a.aliased = !p.oneHost
 	if agentStore {
 		return meet(ctx, p, a.meetThroughStore)
 	}
@@ -107,7 +112,8 @@ func (a address) holdsStore(ctx context.Context) bool {
 // each node keeps its own and they drift apart. Instead rank 0 blanks the key after its meeting, and in
 // case it was killed before that, the others read the key anew after every failed try.
 func (a address) meetThroughStore(ctx context.Context, r rendezvous.Rank) (rendezvous.Result, error) {
-	secret, err := a.secretBesideStore(r)
+	private := r.OneHost || a.loopback()
+	secret, err := a.secretBesideStore(r, private)
 	if err != nil {
 		return rendezvous.Result{}, err
 	}
@@ -122,7 +128,7 @@ func (a address) meetThroughStore(ctx context.Context, r rendezvous.Rank) (rende
 	}
 	var tried UniqueID
 	return rendezvous.Join(ctx, r, func(ctx context.Context, failed error) (rendezvous.Root, error) {
-		id, err := readID(ctx, store, key)
+		id, rootIsPrivate, err := readID(ctx, store, key)
 		if err != nil {
 			return rendezvous.Root{}, fmt.Errorf("rank 0's address did not reach rank %d through PyTorch's store; check that it starts: %w", r.Rank, err)
 		}
@@ -131,6 +137,10 @@ func (a address) meetThroughStore(ctx context.Context, r rendezvous.Rank) (rende
 			return rendezvous.Root{}, refusal
 		}
 		tried = id
+		secret, err := a.secretBesideStore(r, private || rootIsPrivate)
+		if err != nil {
+			return rendezvous.Root{}, err
+		}
 		root, err := id.root(secret)
 		root.MayBeStale = true
 		return root, err
@@ -138,10 +148,10 @@ func (a address) meetThroughStore(ctx context.Context, r rendezvous.Rank) (rende
 }
 
 // secretBesideStore returns what the ranks add to the secret that passes through the store, which all who reach
-// the store can read and replace. Ranks of one host add their user's own. Ranks of several hosts may share no home,
-// and cannot find that out in a way that a writer to the store could not fake, so they add only a token.
-func (a address) secretBesideStore(r rendezvous.Rank) (rendezvous.Secret, error) {
-	if r.OneHost {
+// the store can read and replace. If the job may be on one host it is private, and they add their user's own. Ranks of several
+// hosts may share no home, and cannot find that out in a way that a writer to the store could not fake, so they add only a token.
+func (a address) secretBesideStore(r rendezvous.Rank, private bool) (rendezvous.Secret, error) {
+	if private {
 		return privateSecret(a.job, r)
 	}
 	return openSecret(a.job, r.Size), nil
@@ -171,7 +181,11 @@ func hostThroughStore(ctx context.Context, r rendezvous.Rank, store *torchstore.
 		return rendezvous.Result{}, err
 	}
 	defer root.Close()
-	if err := store.Set(ctx, key, root.id.text()); err != nil {
+	text := root.id.text()
+	if secret.File != "" {
+		text += privateSuffix
+	}
+	if err := store.Set(ctx, key, text); err != nil {
 		return rendezvous.Result{}, fmt.Errorf("rank 0: cannot write to PyTorch's store: %w", err)
 	}
 	defer func() {
@@ -182,18 +196,19 @@ func hostThroughStore(ctx context.Context, r rendezvous.Rank, store *torchstore.
 	return rendezvous.Host(ctx, r, root.listener, root.id.secret(secret))
 }
 
-func readID(ctx context.Context, store *torchstore.Client, key string) (id UniqueID, err error) {
+func readID(ctx context.Context, store *torchstore.Client, key string) (id UniqueID, private bool, err error) {
 	for {
 		text, err := store.Get(ctx, key)
 		if err != nil {
-			return id, err
+			return id, false, err
 		}
 		if text != "" {
+			text, private = strings.CutSuffix(text, privateSuffix)
 			err := id.UnmarshalText([]byte(text))
-			return id, err
+			return id, private, err
 		}
 		if err := pause(ctx); err != nil {
-			return id, err
+			return id, false, err
 		}
 	}
 }

@@ -163,3 +163,12 @@ func TestPlainVariablesUseAStoreThatHoldsThePort(t *testing.T) {
 	store := startModelStore(t, map[string]string{})
 	requireLocalRanks(t, "[0 1 2]", rankProcesses(t, 3, plainVariables(store.port)))
 }
+
+func TestOnlyTheFirstPodIsToldLocalhost(t *testing.T) {
+	// A listener at 127.0.0.1 does not answer at the first address. The second leads there, but is not a loopback address.
+	for name, port := range map[string]int{"127.0.0.2": reservePort(t), "0.0.0.0": startModelStore(t, map[string]string{}).port} {
+		ranks := rankProcesses(t, 3, plainVariables(port)+"MASTER_ADDR="+name)
+		ranks[0].Env = append(ranks[0].Env, "MASTER_ADDR=localhost")
+		requireLocalRanks(t, "[0 1 2]", ranks)
+	}
+}

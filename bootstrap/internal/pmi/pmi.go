@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"strings"
 	"time"
 
@@ -84,8 +85,8 @@ func (c *Client) Read(ctx context.Context, key string) (string, error) {
 	if err := c.enterBarrier(); err != nil {
 		return "", err
 	}
-	for wait := barrierTimeout + barrierTimeout/8; ; wait = barrierTimeout / 2 {
-		if err := c.awaitBarrier(ctx, wait); err != nil {
+	for lookups := 0; ; lookups++ {
+		if err := c.awaitBarrier(ctx, lookupPause(lookups)); err != nil {
 			return "", err
 		}
 		if !c.inBarrier {
@@ -97,6 +98,16 @@ func (c *Client) Read(ctx context.Context, key string) (string, error) {
 			return r["port"], err
 		}
 	}
+}
+
+// lookupPause is the wait for the barrier after so many lookups. It grows and varies, because one process of the
+// launcher answers all ranks.
+func lookupPause(lookups int) time.Duration {
+	if lookups == 0 {
+		return barrierTimeout + barrierTimeout/8 + rand.N(barrierTimeout/8) // rank 0 has published by then
+	}
+	longest := barrierTimeout / 2 << min(lookups-1, 4)
+	return longest - rand.N(longest/2)
 }
 
 // service names a key in the name service, which several jobs may share.

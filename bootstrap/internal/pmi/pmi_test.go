@@ -69,6 +69,18 @@ func TestSilentLauncher(t *testing.T) {
 	assert.ErrorIs(t, err, context.DeadlineExceeded)
 }
 
+func TestAWaitingRankAsksSeldomAndNotInStepWithTheOthers(t *testing.T) {
+	var times [2][]time.Duration
+	for rank := range times {
+		for waited := time.Duration(0); waited < 2*time.Minute; {
+			waited += lookupPause(len(times[rank]))
+			times[rank] = append(times[rank], waited)
+		}
+		assert.Less(t, len(times[rank]), 40)
+	}
+	assert.NotEqual(t, times[0], times[1])
+}
+
 func TestPostRefusesWhatALauncherWouldMangle(t *testing.T) {
 	c, err := Connect(t.Context(), launcher(t, initReplies, false), true)
 	require.NoError(t, err)
