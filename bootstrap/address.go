@@ -30,8 +30,6 @@ type address struct {
 	host string
 	port int
 	job  string // the id that the ranks' launcher gives the job; may be empty
-	// aliased says that other ranks may know the host by another name, even if this one is loopback.
-	aliased bool
 }
 
 func parseAddress(s string) (address, error) {
@@ -83,7 +81,7 @@ func (a address) meet(ctx context.Context, r rendezvous.Rank) (rendezvous.Result
 		}
 		return rendezvous.Join(ctx, r, rendezvous.At(root))
 	}
-	l, err := a.listen(ctx)
+	l, err := a.listen(ctx, r.OneHost)
 	if err != nil {
 		return rendezvous.Result{}, a.explain(ctx, r, err)
 	}
@@ -100,14 +98,15 @@ func (a address) hostAt(ctx context.Context, r rendezvous.Rank, l *net.TCPListen
 	return rendezvous.Host(ctx, r, l, root.Secret)
 }
 
-func (a address) listen(ctx context.Context) (*net.TCPListener, error) {
+// listen keeps to a loopback address only in a job of one host. Other hosts may know this one by another name.
+func (a address) listen(ctx context.Context, oneHost bool) (*net.TCPListener, error) {
 	if l, err := inheritedListener(a.port); l != nil || err != nil {
 		return l, err
 	}
 	if strings.EqualFold(a.host, "localhost") {
 		a.host = wire.Loopback.String()
 	}
-	if _, err := netip.ParseAddr(a.host); err == nil && (!a.aliased || !a.loopback()) {
+	if _, err := netip.ParseAddr(a.host); err == nil && (oneHost || !a.loopback()) {
 		// An address that is not this host's may still lead here, through NAT.
 		if l, err := wire.ListenAt(ctx, a.String()); !errors.Is(err, syscall.EADDRNOTAVAIL) {
 			return l, err

@@ -62,7 +62,6 @@ func startTorch(ctx context.Context, start env.Start) (*connected, error) {
 	localSize, _ := torchLocalSize.Int(0, 0, control.MaxSize)
 	// A loopback address does not show that the job has one host: Kubernetes operators give one to the first pod alone.
 	p.oneHost = localSize == p.size
-	a.aliased = !p.oneHost
 	if agentStore {
 		return meet(ctx, p, a.meetThroughStore)
 	}
@@ -72,7 +71,7 @@ func startTorch(ctx context.Context, start env.Start) (*connected, error) {
 // meetAtMasterPort meets at the address itself, unless the program has opened PyTorch's store there.
 func (a address) meetAtMasterPort(ctx context.Context, r rendezvous.Rank) (rendezvous.Result, error) {
 	if r.Rank == 0 {
-		l, err := a.listen(ctx)
+		l, err := a.listen(ctx, r.OneHost)
 		switch {
 		case err == nil:
 			return a.hostAt(ctx, r, l)
