@@ -185,6 +185,9 @@ func (c *caller) prepare(team *Team, stream *device.Stream, list []Call, how wat
 }
 
 func (c *caller) callError(call Call, err error) error {
+	if _, failed := errors.AsType[*Fault](err); failed { // a fault begins with the rank to blame
+		return err
+	}
 	return fmt.Errorf("rank %d: cannot queue the %s: %w", c.job.Rank, call.name(), err)
 }
 

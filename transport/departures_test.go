@@ -46,7 +46,7 @@ func TestAFlushFailsAfterAPutToAClosedRank(t *testing.T) {
 			require.Equal(g, dataOf(2, 64), read[byte](g.Rank, g.tr, uint64(g.dst.Ptr()), 64))
 
 			g.do(transport.Put{Peer: 2, Channel: 5, Dst: g.dst, Src: g.src, Bytes: 64})
-			require.ErrorContains(g, alone.Do(g.Ctx, last), "after a put on channel 5 to rank 2, which had closed its transport")
+			require.Regexp(g, "^rank 2.*: closed its transport too early: on rank 0 .* after a put on channel 5 to rank 2", alone.Do(g.Ctx, last))
 		})
 	}
 }

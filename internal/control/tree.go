@@ -221,7 +221,11 @@ func (s *treeStep) explainEnd(ctx context.Context, waits []Wait) *Fault {
 	return &cause
 }
 
+// gaveUp names this member, unless the job's failure has ended ctx: the others may hear of that only afterwards.
 func (s *treeStep) gaveUp(ctx context.Context) *Fault {
+	if f, failed := errors.AsType[*Fault](s.plane.Err()); failed {
+		return f
+	}
 	f := s.plane.ownFault(fmt.Sprintf("gave up in %q: %v", s.name, context.Cause(ctx)), nil)
 	f.Late = errors.Is(ctx.Err(), context.DeadlineExceeded)
 	return f

@@ -27,6 +27,11 @@ var (
 	}
 )
 
+// PeerHadClosed reports whether a call was refused because its peer had closed: see departure.cuh.
+func (f *Fault) PeerHadClosed() bool {
+	return f.Wait == WaitRefused && Code(f.Seen) == Unconnected && strings.Contains(f.refusal(), "closed its transport")
+}
+
 // refusal describes a call that a kernel has refused: see multipeer::detail::refuse.
 func (f *Fault) refusal() string {
 	why := Code(f.Seen)

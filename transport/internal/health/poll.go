@@ -63,6 +63,8 @@ func (m *Monitor) declareFault() {
 	case len(links) > 0 && (isNetwork || m.life.Err() == nil):
 		m.plane.BlameLink(links[0].peer)
 	case fault == nil:
+	case fault.PeerHadClosed():
+		m.plane.Blame(fault.Peer, fmt.Sprintf("closed its transport too early: on rank %d %v", m.plane.Rank(), fault))
 	case fault.Wait == layout.WaitRefused:
 		m.plane.Abort(fault)
 	case fault.Wait == layout.WaitCallsDiffer: // the kernel has already picked the rank at fault
