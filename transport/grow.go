@@ -154,7 +154,9 @@ func join(ctx context.Context, ticket string, rank int, config Config) (*MultiPe
 	config.Channels, config.Signals = cmp.Or(config.Channels, job.Shape.Channels), cmp.Or(config.Signals, job.Shape.Signals)
 	config.Barriers, config.StagingBytes = cmp.Or(config.Barriers, job.Shape.Barriers), cmp.Or(config.StagingBytes, job.Shape.StagingBytes)
 	config.QueueMapped = config.QueueMapped || job.QueueMapped
-	t, err := connected(ctx, boot, config)
+	wanted, stop := boot.WhileWanted(ctx)
+	t, err := connected(wanted, boot, config)
+	stop()
 	committing, cancel := context.WithTimeout(ctx, 2*limits.Timeout) // the sponsor may wait for another joiner first
 	defer cancel()
 	if err = boot.Commit(committing, err); err != nil && t != nil {

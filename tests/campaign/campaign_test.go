@@ -52,6 +52,11 @@ func TestCampaign(t *testing.T) {
 
 	ctx, cancel := context.WithTimeout(t.Context(), *budget)
 	defer cancel()
+	if on == device.CUDA { // the driver compiles the kernels at their first use, which takes longer than a deadline
+		warmUp := trial{Second: -1, Device: on, Ranks: 2, Hosts: 2, Fault: pause, Stage: closing}
+		_, err := warmUp.run(ctx, *hangLimit)
+		require.NoError(t, err)
+	}
 	sum, start := newSummary(), time.Now()
 	var running errgroup.Group
 	running.SetLimit(*together)

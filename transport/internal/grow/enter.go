@@ -5,20 +5,23 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"sync"
 	"time"
 
 	"github.com/multipeer/multipeer/internal/errmsg"
 	"github.com/multipeer/multipeer/internal/wire"
 )
 
-const theSponsor = "the rank that gave the ticket"
+const (
+	theSponsor = "the rank that gave the ticket"
+	// cutGrace lets the news of why a sponsor has given up arrive first.
+	cutGrace = time.Second
+)
 
 // A Joiner is a new rank's bootstrap of the grown job.
 type Joiner struct {
-	place   place
-	line    *line
-	reading sync.WaitGroup
+	place place
+	line  *line
+	cut   chan struct{} // closed when the line has ended
 }
 
 // Enter waits at a door until the job admits this process, and reads the job's [Member.Settings] into settings. The timeout
@@ -46,14 +49,35 @@ func Enter(ctx context.Context, text string, rank int, timeout time.Duration, se
 }
 
 func awaitPlace(ctx context.Context, conn *wire.Conn, rank int, settings any) (*Joiner, error) {
-	j := &Joiner{line: newLine(conn), place: place{Settings: settings}}
-	j.reading.Go(j.line.read)
+	j := &Joiner{line: newLine(conn), place: place{Settings: settings}, cut: make(chan struct{})}
+	go func() {
+		defer close(j.cut)
+		j.line.read()
+	}()
 	_ = conn.SendJSON(wish{Rank: rank, Host: errmsg.Host(), From: conn.LocalAddr()}) // receive finds a broken connection
 	if err := j.line.receive(ctx, theSponsor, &j.place); err != nil {
 		_ = j.Close()
 		return nil, fmt.Errorf("the job has not called Grow for it: %w", err)
 	}
 	return j, nil
+}
+
+// WhileWanted returns a context that ends when the sponsor has died or given up. The old ranks may then never connect, and
+// nothing else would tell the joiner.
+func (j *Joiner) WhileWanted(ctx context.Context) (_ context.Context, stop func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		select {
+		case <-j.cut:
+		case <-ctx.Done():
+		}
+		select {
+		case <-time.After(cutGrace):
+			cancel(fmt.Errorf("%s %w", theSponsor, errCut))
+		case <-ctx.Done():
+		}
+	}()
+	return ctx, func() { cancel(nil) }
 }
 
 // Rank returns the number that the job has given.
@@ -93,6 +117,6 @@ func (j *Joiner) Commit(ctx context.Context, localErr error) error {
 // Close ends the connection to the sponsor.
 func (j *Joiner) Close() error {
 	j.line.conn.Close()
-	j.reading.Wait()
+	<-j.cut
 	return nil
 }

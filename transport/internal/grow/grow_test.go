@@ -1,12 +1,14 @@
 package grow
 
 import (
+	"context"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
@@ -101,4 +103,26 @@ func TestAWaitingJoinerCallsAgainAfterAReset(t *testing.T) {
 	}
 	d.Close()
 	require.ErrorContains(t, <-entered, "may have closed or died")
+}
+
+func TestAnAdmittedJoinerLearnsThatItsSponsorHasGone(t *testing.T) {
+	t.Setenv("MULTIPEER_SOCKET_IFNAME", "=lo")
+	var d Door
+	defer d.Close()
+	text, err := d.Ticket(nil, time.Minute)
+	require.NoError(t, err)
+	go func() {
+		if assert.Eventually(t, func() bool { return len(d.joiners()) > 0 }, time.Minute, time.Millisecond) {
+			waiting := d.joiners()[0]
+			waiting.send(place{Rank: 1, Size: 2}, nil)
+			waiting.conn.Close()
+		}
+	}()
+	j, err := Enter(t.Context(), text, AnyRank, time.Minute, nil)
+	require.NoError(t, err)
+	defer j.Close()
+	wanted, stop := j.WhileWanted(t.Context())
+	defer stop()
+	<-wanted.Done()
+	require.ErrorIs(t, context.Cause(wanted), errCut)
 }
