@@ -48,7 +48,7 @@ type kernelSet struct {
 
 func (k *kernels) forTask(work *task, how choice) *device.Kernel {
 	set := &k.packets
-	if how.algorithm == large {
+	if how.algorithm >= large {
 		set = &k.large
 	}
 	switch {

@@ -16,6 +16,7 @@ const (
 	oneStep algorithm = iota + 1
 	twoSteps
 	large
+	rootReads
 )
 
 // A fabric is a kind of link within a domain. Of several, the highest stands for them all.
@@ -51,6 +52,9 @@ var fabricCosts = [...]fabricCost{
 	pcie:       {packets: 2500, step: 3000, packetsRate: 20, rate: 20, blockPacketsRate: 12, blockRate: 12, block: 40, overhead: 4000},
 	hostMemory: {packets: 400, step: 700, packetsRate: 20, rate: 20, blockPacketsRate: 1, blockRate: 10, block: 10_000},
 }
+
+// A general kernel exchanges packets so many times more slowly, unless the call is an all-reduce.
+const slowerPieces = 6
 
 // costAmong returns a fabric's costs for so many members. Those on one GPU share its memory, and wait for each other's stores
 // in every fence.
@@ -146,9 +150,9 @@ func (m *model) choose(kind call, bytes int, f form) choice {
 	}
 	for blocks := 1; ; blocks = min(2*blocks, lanes) {
 		share := roundUp(ceil(max(bytes, 1), blocks), line)
-		for a := oneStep; a <= large; a++ {
+		for a := oneStep; a <= rootReads; a++ {
 			c := choice{a, ceil(max(bytes, 1), share), share, quick}
-			if time := m.time(kind, c); time < least && (f != noPackets || a == large || m.domains > 1) {
+			if time := m.time(kind, c); time < least && (f != noPackets || a >= large || m.domains > 1) {
 				best, least = c, time
 			}
 		}
@@ -192,10 +196,17 @@ func (m *model) time(kind call, c choice) int {
 	switch {
 	case c.algorithm == oneStep && c.share <= m.smallBytes:
 		sent *= 2
+		if !c.quick && kind != allReduce {
+			rate = max(rate/slowerPieces, 1)
+		}
 	case c.algorithm == twoSteps && kind == allReduce && !c.quick && c.share <= m.smallBytes/2*n:
 		latency, moved, sent = 2*latency, 2*moved/n, 4*sent/n
+	case c.algorithm == rootReads && kind == reduce && m.fabric != pcie: // no other member competes for the links
+		latency, rate, linkRate = 2*f.step, f.blockRate, m.fabric.costAmong(2).rate
 	case c.algorithm != large:
 		return never
+	case kind == reduce: // the terms pass through the stages, and then the results
+		latency, rate, linkRate, moved, sent = 4*f.step+f.overhead, f.blockRate, f.rate, 6*c.share, 4*sent/n
 	case kind.isSliced():
 		latency, rate, linkRate, moved, sent = 2*f.step, f.blockRate, f.rate, 2*c.share, 2*sent/n
 	default:
@@ -204,14 +215,14 @@ func (m *model) time(kind call, c choice) int {
 	if !c.quick && c.algorithm != oneStep {
 		latency += 2 * f.overhead
 	}
-	if !c.quick && c.algorithm == large {
+	if !c.quick && c.algorithm >= large {
 		latency += f.overhead
 	}
 	return latency + c.blocks*f.block + max(moved/rate, c.blocks*sent/linkRate)
 }
 
 func (m *model) timeAcross(kind call, c choice) int {
-	if c.algorithm == large || c.algorithm == twoSteps && !kind.isSliced() {
+	if c.algorithm >= large || c.algorithm == twoSteps && !kind.isSliced() {
 		return never
 	}
 	f, net, d := &fabricCosts[m.fabric], &networkCosts[m.network], m.domains

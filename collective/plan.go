@@ -54,8 +54,9 @@ func (c *Communicator) methodOf(work *task, dst, src Place) method {
 
 // offersBuffers follows offer_buffers in multipeer/collective/direct.cuh.
 func (c *Communicator) offersBuffers(work *task, dst, src Place) bool {
-	reads, writes := work.Call == allReduce || work.Call == reduceScatter || work.Call == gather, work.Call != reduceScatter && work.Call != gather
-	return work.Call != reduce && work.Op != scaledSum && (work.Call != allToAll || dst.ptr() != src.ptr()) &&
+	writes := work.Call != reduceScatter && work.Call != gather && work.Call != reduce
+	reads := !writes || work.Call == allReduce
+	return (work.Call != reduce || work.Algorithm == rootReads) && work.Op != scaledSum && (work.Call != allToAll || dst.ptr() != src.ptr()) &&
 		(!reads || src.Window != nil && c.arg.Traits&readsMates != 0) && (!writes || dst.Window != nil)
 }
 

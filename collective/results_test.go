@@ -104,6 +104,23 @@ func TestEveryAlgorithmAtTheEdgesOfItsRange(t *testing.T) {
 	})
 }
 
+func TestALargeReduceByTheRootAloneAndThroughTheStages(t *testing.T) {
+	onEach(t, []string{"aaaaa"}, func(r *ranktest.Rank) {
+		g := newRig(r, r.Transport().World(), roomFor(r.Size, longestPiece))
+		for a, want := range []method{staged, direct} {
+			tr := trial{call: reduce, t: Int32, bytes: longestPiece - 4, dst: 4, root: 3, inPlace: true, seed: uint64(a)}
+			check, work, dst := g.arm(tr), &task{Call: reduce, Bytes: tr.bytes, Count: tr.bytes / 4, Root: 3}, Place{}
+			if r.Rank == 3 {
+				dst = g.at(4)
+			}
+			require.NoError(r, g.setReduction(work, Int32, Sum))
+			g.wait(g.queueAs(work, dst, g.at(4), choice{large + algorithm(a), 1, longestPiece, false}))
+			check()
+			require.Equal(r, want, g.methodOf(work, dst, g.at(4)))
+		}
+	})
+}
+
 // Each size of team has code of its own, and a small stage or message makes for many rounds.
 func TestTheQuickKernels(t *testing.T) {
 	for _, hosts := range sampleOf(3, "aa", "abc", "aaaaa", "ab", "aaa", "abcd", "aaaa", "aaaaaaaa") {

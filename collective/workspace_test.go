@@ -53,7 +53,8 @@ func TestTheCompilerAgrees(t *testing.T) {
 		"detail::Kind::reduce_scatter": int(reduceScatter), "detail::Kind::reduce": int(reduce), "detail::Kind::gather": int(gather),
 		"detail::Kind::scatter": int(scatter), "detail::kScaledSum": int(scaledSum),
 		"detail::Algorithm::one_step": int(oneStep), "detail::Algorithm::two_steps": int(twoSteps), "detail::Algorithm::large": int(large),
-		"detail::kReadsMates": readsMates, "detail::kSwitchSums": switchSums, "detail::kRadix": radix,
+		"detail::Algorithm::root_reads": int(rootReads),
+		"detail::kReadsMates":           readsMates, "detail::kSwitchSums": switchSums, "detail::kRadix": radix,
 		"kLanesTurn": lanesTurn, "kListTurn": listTurn, "kFlowTurns": flowTurns, "sizeof(stream::Progress)": progressBytes,
 	} {
 		claims = append(claims, abitest.Const("int("+name+")", value))
@@ -113,7 +114,7 @@ func TestAnyChoiceCoversItsCallAndFitsTheSlots(t *testing.T) {
 		c := m.choose(kind, bytes, f)
 		require.True(t, 1 <= c.blocks && c.blocks <= m.lanes && c.share%line == 0 && c.blocks*c.share >= bytes, c)
 		require.Positive(t, m.time(kind, c))
-		if m.domains == 1 && c.algorithm != large {
+		if m.domains == 1 && c.algorithm < large {
 			require.NotEqual(t, noPackets, f)
 			require.LessOrEqual(t, c.share, map[algorithm]int{oneStep: m.smallBytes, twoSteps: m.smallBytes / 2 * m.members}[c.algorithm])
 		}

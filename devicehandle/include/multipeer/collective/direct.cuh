@@ -76,7 +76,8 @@ MULTIPEER_FN bool direct_copies(Call<Group>& call, const Job& job) {
   return call.step();
 }
 
-// Each mate reads its slice or piece of every input, and writes the result to every output.
+// Each mate reads its slice or piece of every input, and writes the result to every output. In a
+// reduce only the root knows the output, so it reads all.
 template <class T, class Group>
 MULTIPEER_FN bool direct_reduction(Call<Group>& call, const Job& job) {
   char* src = job.src.here();
@@ -84,22 +85,24 @@ MULTIPEER_FN bool direct_reduction(Call<Group>& call, const Job& job) {
   const Bytes mine = (to_all ? Pieces::slices(src, job.bytes, call.size)
                              : Pieces::apart(src, job.stride, job.bytes))(call.rank);
   const size_t offset = mine.at - src;
-  combine<T>(
-      call.group, job.how,
-      at_mates(call, kSources, job.src + offset, suits_switch(call.w, job.how)),
-      to_all ? at_mates(call, kTargets, job.dst + offset, true) : Buffers::one(job.dst.here()),
-      mine.size);
+  if (job.root < 0 || job.root == call.rank) {
+    combine<T>(
+        call.group, job.how,
+        at_mates(call, kSources, job.src + offset, suits_switch(call.w, job.how)),
+        to_all ? at_mates(call, kTargets, job.dst + offset, true) : Buffers::one(job.dst.here()),
+        mine.size);
+  }
   return call.step() && call.confirm();
 }
 
 // Whether a direct call reads the mates' inputs, and whether it writes their outputs.
 MULTIPEER_FN bool reads_mates(Kind kind) { return reduces(kind) || kind == Kind::gather; }
 MULTIPEER_FN bool writes_mates(Kind kind) {
-  return kind != Kind::reduce_scatter && kind != Kind::gather;
+  return kind != Kind::reduce_scatter && !gathers_at_root(kind);
 }
 
 MULTIPEER_FN bool can_offer_buffers(const Workspace& w, const Job& job) {
-  return job.kind != Kind::reduce &&
+  return (job.kind != Kind::reduce || job.algorithm == Algorithm::root_reads) &&
          (job.kind != Kind::all_to_all || job.dst.here() != job.src.here()) &&
          (!reads_mates(job.kind) || (w.traits & kReadsMates && is_in_window(w, job.src))) &&
          (!writes_mates(job.kind) || is_in_window(w, job.dst));

@@ -116,8 +116,9 @@ struct Places {
 };
 
 // How a call moves its data. In one domain a step is an exchange of packets, and across domains it
-// is a pass along the rails. Only a call in one domain can be large.
-enum class Algorithm : uint32_t { by_size, one_step, two_steps, large };
+// is a pass along the rails. Only a call in one domain can be large. So is a reduce whose root
+// reads all inputs itself, which spares steps but loads that one member's links.
+enum class Algorithm : uint32_t { by_size, one_step, two_steps, large, root_reads };
 
 // A lane's share of a stream call. The library's own kernels spread such a call over the first
 // `lanes` lanes, and each lane compares the signature of the whole call.
