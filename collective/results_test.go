@@ -114,7 +114,8 @@ func TestALargeReduceByTheRootAloneAndThroughTheStages(t *testing.T) {
 				dst = g.at(4)
 			}
 			require.NoError(r, g.setReduction(work, Int32, Sum))
-			g.wait(g.queueAs(work, dst, g.at(4), choice{large + algorithm(a), 1, longestPiece, false}))
+			work.Algorithm = large + algorithm(a)
+			g.wait(g.queueAs(work, dst, g.at(4), choice{work.Algorithm, 1, longestPiece, false}))
 			check()
 			require.Equal(r, want, g.methodOf(work, dst, g.at(4)))
 		}
