@@ -57,6 +57,8 @@ linters:
             - "${base-path}/internal/flow/**"
             - "${base-path}/internal/shmpipe/**"
             - "${base-path}/internal/fdpass/**"
+            - "${base-path}/internal/usersocket/**"
+            - "${base-path}/internal/waits/**"
             - "${base-path}/bootstrap/**"
             - "!$test"
           list-mode: lax
@@ -67,6 +69,8 @@ linters:
             - github.com/multipeer/multipeer/internal/wire
             - github.com/multipeer/multipeer/internal/shmpipe
             - github.com/multipeer/multipeer/internal/fdpass
+            - github.com/multipeer/multipeer/internal/usersocket
+            - github.com/multipeer/multipeer/internal/waits
             - github.com/multipeer/multipeer/internal/control
             - github.com/multipeer/multipeer/bootstrap
           deny:

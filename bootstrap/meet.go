@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"sync/atomic"
 	"time"
 
 	"github.com/multipeer/multipeer/bootstrap/internal/rendezvous"
 	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/internal/env"
+	"github.com/multipeer/multipeer/internal/waits"
 	"github.com/multipeer/multipeer/internal/wire"
 )
 
@@ -42,7 +44,10 @@ func meet(ctx context.Context, p place, run meetFunc) (*connected, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	start := time.Now()
-	met, err := run(ctx, rendezvous.Rank{Rank: p.rank, Size: p.size, Timeout: timeout, Log: log, OneHost: p.oneHost, Err: filterErr})
+	var missing atomic.Value
+	missing.Store("rank 0 or the others")
+	defer waits.OfferSetUp(p.rank, p.size, func() string { return fmt.Sprint("the meeting of the ranks is waiting for ", missing.Load()) })()
+	met, err := run(ctx, rendezvous.Rank{Rank: p.rank, Size: p.size, Timeout: timeout, Log: log, OneHost: p.oneHost, Err: filterErr, Missing: &missing})
 	if err != nil {
 		if cause := ctx.Err(); errors.Is(cause, context.Canceled) && !errors.Is(err, cause) {
 			err = fmt.Errorf("%w (%w)", err, cause)

@@ -15,6 +15,7 @@ import (
 	"github.com/multipeer/multipeer/internal/errmsg"
 	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/internal/subtransport"
+	"github.com/multipeer/multipeer/internal/waits"
 	"github.com/multipeer/multipeer/transport/internal/calls"
 	"github.com/multipeer/multipeer/transport/internal/health"
 )
@@ -78,8 +79,9 @@ type callHealth interface {
 // A callKit is what all callers of a rank share.
 type callKit struct {
 	job          *subtransport.Job
-	view         *currentView  // says which peers are connected
-	windows      *windowSet    // the only ones that calls may name
+	view         *currentView // says which peers are connected
+	windows      *windowSet   // the only ones that calls may name
+	blocking     *waits.Calls
 	drainTimeout time.Duration // how long Do waits for its kernels after it has aborted them
 
 	loading sync.Mutex
@@ -200,6 +202,7 @@ func (c *caller) do(ctx context.Context, team *Team, list []Call) error {
 		return cmp.Or(c.health.Acknowledge(), err)
 	}
 	defer c.streams.put(stream)
+	defer c.blocking.Begin(inDo(list)).End()
 	end := c.health.BeginBlockingCall()
 	completion, queueErr := c.enqueue(team, stream, list, drained)
 	if err := stream.Drain(ctx); err != nil {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/multipeer/multipeer/internal/abi/nvtx"
+	"github.com/multipeer/multipeer/internal/waits"
 )
 
 // maxCloseTimeout is far more than aborted kernels need to end, even those that share a GPU by time slices.
@@ -39,6 +40,8 @@ func (t *MultiPeerTransport) Close() error {
 		timeout := t.closeTimeout
 		go func() {
 			defer close(t.released)
+			defer t.stopAnswers()
+			defer t.health.Calls.Begin(waits.Saying("Close is waiting for the rank's kernels, or for its peers")).End()
 			if err := t.release(timeout); err != nil {
 				t.closeErr = fmt.Errorf("rank %d: closing the transport: %w", t.job.Rank, err)
 			}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/multipeer/multipeer/internal/control"
+	"github.com/multipeer/multipeer/internal/waits"
 	"github.com/multipeer/multipeer/transport/internal/health"
 )
 
@@ -30,14 +31,16 @@ func (t *MultiPeerTransport) Barrier(ctx context.Context) error {
 // not interleave. What only those calls and Close use needs no other lock. The calls of teams run beside them.
 type sequencer struct {
 	health  *health.Monitor
+	plane   *control.Plane
 	timeout time.Duration // of each call, or NoTimeout
 	locked  chan struct{} // a mutex whose wait a context can end
+	running *waits.Call   // that of the mutex's holder
 
 	teamCalls sync.RWMutex // held for reading by each, so that stop can wait for them
 }
 
-func newSequencer(health *health.Monitor, timeout time.Duration) *sequencer {
-	return &sequencer{health: health, timeout: timeout, locked: make(chan struct{}, 1)}
+func newSequencer(health *health.Monitor, plane *control.Plane, timeout time.Duration) *sequencer {
+	return &sequencer{health: health, plane: plane, timeout: timeout, locked: make(chan struct{}, 1)}
 }
 
 // run makes a collective call, under a context that also ends at the timeout and when the transport fails or is
@@ -65,7 +68,10 @@ func (s *sequencer) runBeside(ctx context.Context, team *control.Team, call func
 	s.teamCalls.RLock()
 	defer s.teamCalls.RUnlock()
 	return s.whileHealthy(func() error {
-		return team.Run(ctx, func(members control.Party) error { return call(ctx, members) })
+		return team.Run(ctx, func(members control.Party) error {
+			defer s.health.Calls.Begin(inSteps(team.Pending, "a collective call of a team is under way")).End()
+			return call(ctx, members)
+		})
 	})
 }
 
@@ -99,13 +105,17 @@ func (s *sequencer) whileHealthy(call func() error) error {
 func (s *sequencer) lock(ctx context.Context) error {
 	select {
 	case s.locked <- struct{}{}:
+		s.running = s.health.Calls.Begin(inSteps(s.plane.Pending, "a collective call of the job is under way"))
 		return nil
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
 }
 
-func (s *sequencer) unlock() { <-s.locked }
+func (s *sequencer) unlock() {
+	s.running.End()
+	<-s.locked
+}
 
 // stop waits for the running calls. The transport must have failed or be closed, for that is what ends them, and what
 // keeps others from starting.

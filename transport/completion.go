@@ -12,6 +12,7 @@ import (
 
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/errmsg"
+	"github.com/multipeer/multipeer/internal/waits"
 )
 
 // ErrPending matches the error of a wait that was given up because its context ended, when nothing has failed and the
@@ -61,6 +62,7 @@ func (c *Completion) Wait(ctx context.Context) error {
 	if told := c.result.Load(); told != nil {
 		return *told
 	}
+	defer c.calls.blocking.Begin(waits.Saying("Wait is waiting for a completion")).End()
 	end := c.calls.health.BeginBlockingCall()
 	done := c.await(ctx)
 	end()

@@ -192,7 +192,7 @@ func (s *Snapshot) String() string {
 	var b strings.Builder
 	fmt.Fprintf(&b, "rank %d has %d long wait(s)\n", s.Rank, len(s.Waits))
 	for _, w := range s.Waits {
-		fmt.Fprintf(&b, "  for %v %s (wanted %d, saw %d)\n", w.Age.Round(time.Millisecond), w.What, w.Want, w.Seen)
+		fmt.Fprintf(&b, "  %v\n", health.KernelWait(w.Peer, w.What, w.Want, w.Seen, w.Age))
 	}
 	for _, p := range s.Peers {
 		if len(p.Channels)+len(p.Signals) == 0 && p.Barriers+p.Posted == 0 {

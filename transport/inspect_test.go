@@ -47,7 +47,7 @@ func inspectStuckKernel(r *ranktest.Rank) {
 		require.Equal(r, []transport.ChannelCounters{{Sent: 1, Received: 1, SentBytes: room, ReceivedBytes: room}}, c.Channels)
 		require.Equal(r, []transport.SignalCounters{{Value: 1, Consumed: 1}}, c.Signals)
 		require.Equal(r, tr.Queued(1) != nil, c.Posted >= 4 && c.Completed > 0 && c.Completed <= c.Posted, "%+v", c)
-		require.Regexp(r, `(?s)^rank 0 has 1 long wait.*for \S+ in recv.*with rank 1 by.*channel 0: sent 1 \(\d{5} bytes\).*signal 0: 1`, s)
+		require.Regexp(r, `(?s)^rank 0 has 1 long wait.*for \S+ a kernel is in recv.*with rank 1 by.*channel 0: sent 1 \(\d{5} bytes\).*signal 0: 1`, s)
 	}
 	r.Barrier()
 	if r.Rank == 1 {

@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"time"
 
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/errmsg"
 	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/waits"
 	"github.com/multipeer/multipeer/transport/internal/calls"
 )
 
@@ -89,6 +91,7 @@ func (s *selection) run(ctx context.Context) (int, error) {
 	if err := s.check(); err != nil {
 		return -1, err
 	}
+	defer s.blocking.Begin(s.describe).End()
 	for start := time.Now(); ; {
 		chosen, err := s.look(ctx)
 		if chosen >= 0 {
@@ -109,6 +112,20 @@ func (s *selection) run(ctx context.Context) (int, error) {
 			return -1, gaveUp(ctx)
 		}
 	}
+}
+
+// describe returns a wait for each choice, since no kernel reports one.
+func (s *selection) describe() (list []waits.Wait) {
+	for i := range s.probes {
+		probe := &s.probes[i] // a look changes its other fields
+		peer, thing := s.team.ToWorld(int(probe.Peer)), "signal"
+		if probe.Kind == calls.ProbeRecv {
+			thing = "a message on channel"
+		}
+		what := fmt.Sprintf("Select is waiting for %s %d from rank %d, as its choice %d", thing, probe.Index, peer, i)
+		list = append(list, waits.Wait{Peer: peer, What: what})
+	}
+	return list
 }
 
 // check refuses bad calls now, and not when their work comes.

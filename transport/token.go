@@ -9,6 +9,7 @@ import (
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/backend/core"
 	"github.com/multipeer/multipeer/internal/errmsg"
+	"github.com/multipeer/multipeer/internal/waits"
 	"github.com/multipeer/multipeer/transport/internal/heap"
 )
 
@@ -106,6 +107,7 @@ func (s *windowSet) runAlone(ctx context.Context, call func(context.Context) err
 	case !s.view.Load().exchanged:
 		return ErrNotExchanged
 	}
+	defer s.health.Calls.Begin(waits.Saying("a call on a token or its window is under way")).End()
 	if err := call(ctx); err != nil {
 		return fmt.Errorf("rank %d: %w", s.job.Rank, err)
 	}

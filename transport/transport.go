@@ -17,6 +17,7 @@ import (
 	"github.com/multipeer/multipeer/internal/errmsg"
 	"github.com/multipeer/multipeer/internal/probe"
 	"github.com/multipeer/multipeer/internal/subtransport"
+	"github.com/multipeer/multipeer/internal/waits"
 	"github.com/multipeer/multipeer/topology"
 	"github.com/multipeer/multipeer/transport/internal/grow"
 	"github.com/multipeer/multipeer/transport/internal/health"
@@ -40,6 +41,7 @@ type MultiPeerTransport struct {
 	spaces      *spaceSet
 	inspector   *inspector
 	world       *Team
+	stopAnswers func() // see offerWaits
 
 	// Exchange makes these, and the sequencer guards them. After a failed Exchange only some exist.
 	connectors []subtransport.Connector // best first
@@ -77,15 +79,18 @@ func New(ctx context.Context, boot bootstrap.Bootstrap, config Config) (*MultiPe
 		log.Warn("the profiler in NVTX_INJECTION64_PATH gets no ranges", "error", err)
 	}
 	start := time.Now()
+	withdraw := waits.OfferSetUp(boot.Rank(), boot.Size(), func() string { return "New is waiting for all ranks to call it" })
 	plane, err := control.Join(ctx, boot, control.Options{Timeout: config.Timeout, Logger: log})
 	log.Debug("collective step", "step", "meet", "took", time.Since(start), "err", err)
 	if err != nil {
+		withdraw()
 		return nil, errors.Join(configErr, err)
 	}
 	t := assemble(config, subtransport.Job{
 		Rank: plane.Rank(), Device: config.Device, Plane: plane, Shape: config.shape(), Timeout: config.Timeout, Log: log,
 		Spin: config.ProxySpin, System: probe.Of(&config.Topology), HasLeft: plane.HasLeft,
 	})
+	withdraw() // only now, so that the process keeps its socket
 	if err := t.discover(ctx, boot, configErr); err != nil {
 		return nil, errors.Join(err, t.Close())
 	}
@@ -99,9 +104,10 @@ func assemble(config Config, job subtransport.Job) *MultiPeerTransport {
 	t.health = health.New(job.Plane)
 	t.job.Fail, t.job.Exhausted = t.health.LinkFailed, t.health.Exhausted
 	t.view = &currentView{health: t.health}
-	t.collectives = newSequencer(t.health, config.WaitTimeout)
+	t.collectives = newSequencer(t.health, job.Plane, config.WaitTimeout)
 	t.windows = newWindowSet(&t.job, t.health, t.view)
-	t.caller = &caller{callKit: &callKit{job: &t.job, view: t.view, windows: t.windows, drainTimeout: t.closeTimeout}, health: t.health, shape: job.Shape}
+	kit := &callKit{job: &t.job, view: t.view, windows: t.windows, blocking: &t.health.Calls, drainTimeout: t.closeTimeout}
+	t.caller = &caller{callKit: kit, health: t.health, shape: job.Shape}
 	t.spaces = &spaceSet{job: &t.job, health: t.health, open: map[*Space]struct{}{}}
 	t.teams = &teamSet{
 		job: &t.job, health: t.health, view: t.view, collectives: t.collectives, sequences: job.Plane.Teams(""),
@@ -109,11 +115,13 @@ func assemble(config Config, job subtransport.Job) *MultiPeerTransport {
 	}
 	t.inspector = &inspector{job: &t.job, health: t.health, queueMapped: config.QueueMapped}
 	t.world = &Team{set: t.teams, transport: t, members: progression(0, 1, t.Size()), rank: job.Rank, isWhole: true}
+	t.stopAnswers = offerWaits(&t.job, t.health)
 	return t
 }
 
 // discover opens the device, gathers every rank's facts, and publishes the plan.
 func (t *MultiPeerTransport) discover(ctx context.Context, boot bootstrap.Bootstrap, configErr error) error {
+	defer t.health.Calls.Begin(inSteps(t.job.Plane.Pending, "New is opening the device, or reading the machine's facts")).End()
 	localRank, err := compareSettings(ctx, &t.job, &t.config, configErr)
 	if err != nil {
 		return err

@@ -13,6 +13,7 @@ import (
 	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/internal/errmsg"
 	"github.com/multipeer/multipeer/internal/subtransport"
+	"github.com/multipeer/multipeer/internal/waits"
 	"github.com/multipeer/multipeer/transport/internal/health"
 	"github.com/multipeer/multipeer/transport/internal/heap"
 	"github.com/multipeer/multipeer/transport/internal/links"
@@ -145,6 +146,7 @@ func (s *windowSet) awaitUnused(ctx context.Context, g heap.Group, w *Window) er
 
 // awaitKernels returns when those of this rank's kernels that may use the window have ended.
 func (s *windowSet) awaitKernels(ctx context.Context, w *Window) error {
+	defer s.health.Calls.Begin(waits.Saying("Free is waiting for the rank's kernels to end")).End()
 	if err := s.job.Device.Drain(ctx); err != nil {
 		return err
 	}

@@ -42,7 +42,8 @@ func (a *app) rootCommand() *cobra.Command {
 	}
 	root.PersistentFlags().BoolVar(&a.launched, launchedFlag, false, "")
 	root.PersistentFlags().Lookup(launchedFlag).Hidden = true
-	root.AddCommand(a.checkCommand(), a.benchCommand(), a.reportCommand(), a.runCommand(), a.topoCommand(), a.planCommand(), a.doctorCommand(), variablesTopic())
+	root.AddCommand(a.checkCommand(), a.benchCommand(), a.reportCommand(), a.runCommand(), a.waitsCommand())
+	root.AddCommand(a.topoCommand(), a.planCommand(), a.doctorCommand(), variablesTopic())
 	addCompletions(root)
 	return root
 }

@@ -14,6 +14,8 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
+
+	"github.com/multipeer/multipeer/internal/usersocket"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -46,7 +48,7 @@ func fetchText(ctx context.Context, ticket Ticket) (string, error) {
 }
 
 func dialSilently(t *testing.T, name string) *net.UnixConn {
-	conn, err := dial(t.Context(), name)
+	conn, err := usersocket.Dial(t.Context(), network, name, os.Geteuid())
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	return conn
@@ -113,7 +115,7 @@ func TestSilentConnectionDelaysNobody(t *testing.T) {
 	s := start(t, os.Geteuid())
 	ticket := s.Offer(fileHolding(t, "x"))
 	dialSilently(t, ticket.Socket)
-	ctx, cancel := context.WithTimeout(t.Context(), requestTimeout/2)
+	ctx, cancel := context.WithTimeout(t.Context(), 15*time.Second)
 	defer cancel()
 	text, err := fetchText(ctx, ticket)
 	require.NoError(t, err)

@@ -7,13 +7,11 @@ import (
 	"net"
 	"os"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
-)
 
-// backlogPause is the wait before connecting again to a server whose backlog is full.
-const backlogPause = time.Millisecond
+	"github.com/multipeer/multipeer/internal/usersocket"
+)
 
 // Fetch returns this process's own descriptor for the one that the ticket names. The caller closes
 // it; child processes do not inherit it.
@@ -23,14 +21,16 @@ func fetch(ctx context.Context, ticket Ticket, uid int) (int, error) {
 	if !strings.HasPrefix(ticket.Socket, socketPrefix) || ticket.Key == "" || len(ticket.Key) > maxKey {
 		return -1, errors.New("the ticket for its descriptor is malformed")
 	}
-	conn, err := dial(ctx, ticket.Socket)
-	if err != nil {
+	conn, err := usersocket.Dial(ctx, network, ticket.Socket, uid)
+	switch {
+	case errors.Is(err, usersocket.ErrUnreachable):
+		return -1, fmt.Errorf("%w; containers must share a network namespace to pass descriptors", err)
+	case errors.As(err, new(usersocket.OtherUserError)):
+		return -1, fmt.Errorf("%w; run all ranks of a host as one user", err)
+	case err != nil:
 		return -1, err
 	}
 	defer conn.Close()
-	if err := checkUser(conn, uid); err != nil {
-		return -1, err
-	}
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 
 	fd, err := request(conn, ticket.Key)
@@ -38,24 +38,6 @@ func fetch(ctx context.Context, ticket Ticket, uid int) (int, error) {
 		return -1, fmt.Errorf("its Unix socket gave no descriptor: %w", context.Cause(ctx))
 	}
 	return fd, err
-}
-
-func dial(ctx context.Context, name string) (*net.UnixConn, error) {
-	var dialer net.Dialer
-	for ctx.Err() == nil {
-		conn, err := dialer.DialUnix(ctx, network, nil, &net.UnixAddr{Net: network, Name: name})
-		switch {
-		case err == nil:
-			return conn, nil
-		case errors.Is(err, unix.EAGAIN):
-			time.Sleep(backlogPause)
-		case errors.Is(err, unix.ECONNREFUSED):
-			return nil, errors.New("its Unix socket cannot be reached from here; containers must share a network namespace to pass descriptors")
-		case ctx.Err() == nil:
-			return nil, fmt.Errorf("cannot connect to its Unix socket: %w", err)
-		}
-	}
-	return nil, fmt.Errorf("cannot connect to its Unix socket: %w", context.Cause(ctx))
 }
 
 func request(conn *net.UnixConn, key string) (int, error) {

@@ -118,6 +118,7 @@ func (r Rank) await(ctx context.Context, conn *wire.Conn) (rootMessage, error) {
 			return msg, nil
 		case err == nil:
 			missing = msg.Missing
+			r.noteMissing(missing)
 			r.Log.InfoContext(ctx, "waiting for ranks to start", "rank", r.Rank, "missing", missing)
 			continue
 		}

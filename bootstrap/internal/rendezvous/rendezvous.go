@@ -16,6 +16,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/multipeer/multipeer/internal/control"
@@ -37,6 +38,14 @@ type Rank struct {
 	OneHost bool
 	// Err is why this rank cannot take part. It still comes, so that all ranks fail at once and say why.
 	Err error
+	// Missing, if it is not nil, is kept up to date with the names of the ranks that have yet to come.
+	Missing *atomic.Value
+}
+
+func (r Rank) noteMissing(ranks string) {
+	if r.Missing != nil {
+		r.Missing.Store(ranks)
+	}
 }
 
 // A Result is a rank's place in the job.

@@ -136,6 +136,7 @@ func (m *meeting) collect(ctx context.Context) *failure {
 			}
 			if missing := m.missing(); missing != told {
 				told = missing
+				m.noteMissing(missing)
 				m.broadcast(rootMessage{Missing: missing})
 			}
 		case <-reminders.C:

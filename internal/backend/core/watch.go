@@ -7,9 +7,12 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/multipeer/multipeer/internal/backend/driver"
 )
+
+var start = time.Now()
 
 // A Watch makes a device's Sync methods report a failure that the device itself cannot see: a kernel whose wait for a
 // peer has failed ends like any other. Each transport keeps one.
@@ -26,7 +29,8 @@ type Watches struct {
 	active     []*Watch // The slice is replaced and never changed, so it can be read after the lock is released.
 	unreported error    // left by watches that have ended
 
-	waiting atomic.Int32 // the Sync calls that have yet to ask for a failure
+	waiting      atomic.Int32 // the Sync calls that have yet to ask for a failure
+	waitingSince atomic.Int64 // when that count last rose from 0, as the time since start
 }
 
 // Add makes the Sync methods of the device and of its streams and events call failure after they have waited, and
@@ -52,6 +56,14 @@ func (w *Watch) End(unreported error) {
 
 // Awaited reports whether a Sync is waiting. That Sync will return any failure that the watch has now.
 func (w *Watch) Awaited() bool { return w.list.waiting.Load() > 0 }
+
+// AwaitedFor returns for how long some Sync has been waiting, or 0 if none is.
+func (w *Watch) AwaitedFor() time.Duration {
+	if !w.Awaited() {
+		return 0
+	}
+	return time.Since(start) - time.Duration(w.list.waitingSince.Load())
+}
 
 func (l *Watches) failure(marks []Mark) error {
 	l.mu.Lock()
@@ -85,6 +97,9 @@ func (l *Watches) Sync(ctx context.Context, wait func(context.Context) error, ma
 		for _, m := range marks {
 			m.scope.waiting.Add(change)
 		}
+	}
+	if l.waiting.Load() == 0 {
+		l.waitingSince.Store(int64(time.Since(start)))
 	}
 	count(1)
 	waitErr := wait(ctx)

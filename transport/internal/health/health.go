@@ -19,6 +19,7 @@ import (
 	"github.com/multipeer/multipeer/internal/backend/core"
 	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/waits"
 )
 
 // ErrClosed is the error of a transport that was closed before anything had failed.
@@ -34,6 +35,9 @@ const (
 
 // A Monitor follows the health of one transport on one rank. Its methods may be called from any goroutine.
 type Monitor struct {
+	// Calls are the host calls that may be waiting, for [Monitor.State].
+	Calls waits.Calls
+
 	plane *control.Plane
 
 	life       context.Context // ends at a failure or at Close; its cause is the transport's error

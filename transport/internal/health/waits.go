@@ -2,12 +2,15 @@ package health
 
 import (
 	"cmp"
+	"context"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
 
 	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/internal/layout"
+	"github.com/multipeer/multipeer/internal/waits"
 )
 
 const (
@@ -28,6 +31,33 @@ func (m *Monitor) LongWaits() []layout.LongWait {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.waits.list()
+}
+
+// State returns what the rank's host calls and kernels wait for, and the transport's failure. It returns at once, needs no
+// driver, and does not count as telling the program.
+func (m *Monitor) State() (list []waits.Wait, failure error) {
+	list = m.Calls.List()
+	if failure = context.Cause(m.life); isOrderlyClose(failure) {
+		failure = nil
+	}
+	if m.life.Err() == nil {
+		for _, w := range m.LongWaits() {
+			list = append(list, KernelWait(w.Peer, w.Activity(), w.Want, w.Seen, w.Age))
+		}
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.syncWatch != nil {
+		if age := m.syncWatch.AwaitedFor(); age > 0 {
+			list = append(list, waits.Wait{Peer: waits.NoPeer, What: "Sync is waiting for the device", Age: age})
+		}
+	}
+	return list, failure
+}
+
+// KernelWait puts a kernel's long wait in words.
+func KernelWait(peer int, activity string, want, seen uint64, age time.Duration) waits.Wait {
+	return waits.Wait{Peer: peer, What: fmt.Sprintf("a kernel is %s (wanted %d, saw %d)", activity, want, seen), Age: age}
 }
 
 // collectWaits takes the kernels' new reports from the host page.
@@ -65,21 +95,21 @@ func (r recentWaits) update(reports []layout.LongWait) {
 }
 
 func (r recentWaits) list() []layout.LongWait {
-	waits := make([]layout.LongWait, 0, len(r))
+	list := make([]layout.LongWait, 0, len(r))
 	for _, report := range r {
-		waits = append(waits, report.wait)
+		list = append(list, report.wait)
 	}
-	slices.SortFunc(waits, func(a, b layout.LongWait) int { return cmp.Compare(b.Age, a.Age) })
-	return waits
+	slices.SortFunc(list, func(a, b layout.LongWait) int { return cmp.Compare(b.Age, a.Age) })
+	return list
 }
 
 // awaitedPeers returns one wait for each peer that keeps the rank's kernels waiting. A wait that has timed out
 // comes first, and the others follow from the longest down.
-func awaitedPeers(fault *layout.Fault, waits []layout.LongWait) (awaited []control.Wait) {
+func awaitedPeers(fault *layout.Fault, pending []layout.LongWait) (awaited []control.Wait) {
 	if fault != nil && fault.Code == layout.Timeout {
 		awaited = append(awaited, control.Wait{Peer: fault.Peer, Text: fault.Error()})
 	}
-	for _, w := range waits {
+	for _, w := range pending {
 		if w.Age < stuckAfter || len(awaited) == maxAwaitedPeers {
 			break
 		}
