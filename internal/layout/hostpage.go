@@ -73,6 +73,7 @@ const (
 	WaitNone        // the kernel called abort: Seen is the status that it gave
 	WaitCallsDiffer // the members of a collective made different calls: Peer is the one at fault
 	WaitRefused     // a call was refused: Seen is the status that it got, and Want the kernel's version
+	WaitWord        // for a word that any rank may write: Peer is -1, and the index is the word's place in its list
 )
 
 // Fault describes a failed device wait. For a Mismatch, Want and Seen are lengths in bytes. For
@@ -127,6 +128,8 @@ func (f *Fault) Activity() string {
 		return fmt.Sprintf("waiting for rank %d at barrier %d", f.Peer, f.Index)
 	case WaitFlag:
 		return fmt.Sprintf("waiting for rank %d to write at offset %d of a window, as in a collective", f.Peer, f.Index)
+	case WaitWord:
+		return fmt.Sprintf("waiting for some rank to write word %d of those that it was given", f.Index)
 	case WaitQueueTurn:
 		return fmt.Sprintf("waiting for its turn on the queue to rank %d", f.Peer)
 	case WaitCompletion:

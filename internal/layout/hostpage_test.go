@@ -26,7 +26,7 @@ func TestTheCompilerAgreesOnTheHostPage(t *testing.T) {
 			"packet_room": WaitPacketRoom, "packet": WaitPacket, "staging_room": WaitStagingRoom, "staging_data": WaitStagingData,
 			"signal": WaitSignal, "signal_lock": WaitSignalLock, "barrier": WaitBarrier, "queue_turn": WaitQueueTurn,
 			"completion": WaitCompletion, "flag": WaitFlag, "none": WaitNone, "calls_differ": WaitCallsDiffer,
-			"refused": WaitRefused,
+			"refused": WaitRefused, "word": WaitWord,
 		}),
 	)
 }

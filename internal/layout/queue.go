@@ -20,7 +20,7 @@ import (
 // queue's [Promises] say so.
 //
 //   - Every request is one 64-byte block: a write (with one data segment, or 1 to 28 inline bytes),
-//     a read, a fetch-add or a compare-swap. None is empty or longer than [MaxRequestBytes].
+//     a read, a fetch-add or a compare-swap, or one that [Remote.EveryAtomic] allows. None is empty or longer than [MaxRequestBytes].
 //     A shared queue may also get requests to the proxy itself, and its requests hold their peer's rank as immediate data. There the
 //     rules of order hold among the requests to one peer, and a failed completion has that rank in bytes 32 to 35.
 //   - Requests up to the index in word 1 of the doorbell record (big-endian, low 16 bits) are ready.
@@ -29,7 +29,8 @@ import (
 //     land in any order, before those of earlier writes, and before earlier reads and atomics.
 //   - A read or an atomic looks at the peer's memory only after all earlier writes and atomics of its
 //     queue are visible there.
-//   - A fenced request does not start until all earlier reads and atomics of its queue have ended.
+//   - A fenced request does not start until all earlier reads and atomics of its queue have ended, and neither
+//     does any later request.
 //   - An aligned inline write of 4 or 8 bytes is one atomic store, unless a shared queue gets it with the flag for
 //     a solicited event. Atomics are in host byte order, and atomic among the queues of one rail.
 //   - Completions come in order, for signalled requests and for errors. Each covers all earlier requests.
@@ -104,7 +105,9 @@ type Remote struct {
 	FetchKey   uint32   // the remote key of a fetch, whose remote address is an offset in this rank's inbox
 	Promises   Promises // of all the queues
 	Rings      Rings
-	Inbox      Region
+	// EveryAtomic says that the consumer also has and, or, xor and swap, and all atomics on 4 bytes.
+	EveryAtomic bool
+	Inbox       Region
 	// Binding, unless it is 0, is the address of a word that tells which queues the pair really uses. Queues then only
 	// lead to the proxy. The word is 0 until a kernel has asked the proxy. Then it is [BoundToProxy], or else the address
 	// of some Queues plus their number, of which channel c uses c % QueueCount % number.

@@ -11,7 +11,7 @@ func TestTheCompilerAgreesOnQueues(t *testing.T) {
 	abitest.Check(t, headers,
 		abitest.Struct[Promises]("Promises", "KeepsOrder", "keeps_order", "ShowsResults", "shows_results"),
 		abitest.Struct[Remote]("Remote", "Queues", "queues", "Marks", "marks", "QueueCount", "queue_count", "FirstQueue", "first_queue",
-			"FetchKey", "fetch_key", "Promises", "promises", "Rings", "rings", "Inbox", "inbox", "Binding", "binding"),
+			"FetchKey", "fetch_key", "Promises", "promises", "Rings", "rings", "EveryAtomic", "every_atomic", "Inbox", "inbox", "Binding", "binding"),
 		abitest.Const("offsetof(StreamBox, own_ring)", OwnRingOffset),
 		abitest.Const("offsetof(StreamBox, peer_ring)", PeerRingOffset),
 		abitest.Const("offsetof(StreamBox, peer_key)", PeerRingOffset+8),

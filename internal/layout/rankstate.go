@@ -11,7 +11,8 @@ type RankState struct {
 	_        structs.HostLayout
 	HostPage uint64    // address of the HostPage
 	Failed   Code      // the first failed wait; never cleared
-	_        [2]uint32 // the kernels' own
+	_        [2]uint32 // the kernels' own, as is the next
+	_        uint64
 }
 
 // DepartedOffset is the byte of a mapped peer's inbox that the peer sets when it closes.

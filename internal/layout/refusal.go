@@ -20,7 +20,7 @@ var (
 		BadChannel:  {"bad_channel", "use a channel below the handle's channels(), or a lane below the communicator's lanes()"},
 		BadSignal:   {"bad_signal", "use a signal below the handle's signals(), or give the transport more"},
 		BadBarrier:  {"bad_barrier", "use a barrier below the handle's barriers(), or give the transport more"},
-		BadWindow:   {"bad_window", "stay within the window, put a flag or an atomic on a multiple of 8, and use this transport's windows"},
+		BadWindow:   {"bad_window", "stay within the window, put a flag, a value or an atomic on a multiple of its size, and use this transport's windows"},
 		BadArgument: {"bad_argument", "give buffers that are not null, hold whole and aligned elements, and do not partly overlap"},
 		NoRoom:      {"no_room", "give it room for all that the peers send"},
 		Withdrawn:   {"withdrawn", "that rank has withdrawn the window's token, so let it do that only when this rank is done, or make the call on a lenient channel"},

@@ -116,6 +116,7 @@ func TestMalformedRequestsAreRefused(t *testing.T) {
 		"moves 2147483652 bytes":    {Request: queue.Request{Op: queue.Read, Inline: true, Length: 4}},
 		"has 0 inline bytes":        {Request: queue.Request{Op: queue.Write, Inline: true}},
 		"has 29 inline bytes":       {Request: queue.Request{Op: queue.Write, Inline: true, Length: 29}},
+		"unknown opcode 0xf3":       {Request: queue.Request{Op: queue.And, Length: 8}},
 		"atomic on 4 bytes":         {Request: queue.Request{Op: queue.FetchAdd, Length: 4}},
 		"atomic on 8 bytes at 0x4":  {Request: queue.Request{Op: queue.CompareSwap, Length: 8, Remote: 4}},
 	} {

@@ -26,6 +26,11 @@ const (
 	Bind Op = 0xf1
 	// Attach asks it for a ring at Peer. Remote is the channel, and the key is that of a fetch. See [layout.PeerRingOffset].
 	Attach Op = 0xf2
+	// These atomics are only for a consumer that has [layout.Remote.EveryAtomic].
+	And  Op = 0xf3
+	Or   Op = 0xf4
+	Xor  Op = 0xf5
+	Swap Op = 0xf6
 )
 
 const (
@@ -56,14 +61,14 @@ type Request struct {
 	Local, Remote       uint64
 	LocalKey, RemoteKey uint32
 
-	Operand uint64 // what an atomic adds, or swaps in
+	Operand uint64 // what an atomic combines with its word, or swaps in
 	Compare uint64
 	Data    [MaxInline]byte
 }
 
 // decode reads the block that should hold request index of queue pair number, and refuses all that
 // package layout does not allow.
-func (r *Request) decode(block *[BlockBytes]byte, number uint32, index uint16) error {
+func (r *Request) decode(block *[BlockBytes]byte, number uint32, index uint16, everyAtomic bool) error {
 	be := binary.BigEndian
 	head, queue := be.Uint32(block[0:]), be.Uint32(block[4:])
 	*r = Request{
@@ -74,7 +79,7 @@ func (r *Request) decode(block *[BlockBytes]byte, number uint32, index uint16) e
 	if head>>8 != uint32(index) || queue>>8 != number {
 		return fmt.Errorf("request %d of queue %#x is marked as request %d of queue %#x", index, number, head>>8, queue>>8)
 	}
-	used, err := r.decodeBody(block)
+	used, err := r.decodeBody(block, everyAtomic)
 	if err != nil {
 		return fmt.Errorf("request %d of queue %#x %w", index, number, err)
 	}
@@ -85,7 +90,7 @@ func (r *Request) decode(block *[BlockBytes]byte, number uint32, index uint16) e
 }
 
 // decodeBody reads what follows the remote address, and returns how much of the block is used.
-func (r *Request) decodeBody(block *[BlockBytes]byte) (used int, err error) {
+func (r *Request) decodeBody(block *[BlockBytes]byte, everyAtomic bool) (used int, err error) {
 	be := binary.BigEndian
 	switch count := be.Uint32(block[32:]); {
 	case r.Op == Write && count&inlineFlag != 0:
@@ -99,9 +104,10 @@ func (r *Request) decodeBody(block *[BlockBytes]byte) (used int, err error) {
 			return 0, fmt.Errorf("moves %d bytes: want 1 to %d", r.Length, layout.MaxRequestBytes)
 		}
 		return 48, nil
-	case r.Op == CompareSwap || r.Op == FetchAdd:
+	case r.Op == CompareSwap || r.Op == FetchAdd || everyAtomic && r.Op >= And && r.Op <= Swap:
 		r.Operand, r.Compare = be.Uint64(block[32:]), be.Uint64(block[40:])
-		if r.decodeLocal(block[48:]); r.Length != atomicBytes || r.Remote%atomicBytes != 0 {
+		r.decodeLocal(block[48:])
+		if known := r.Length == atomicBytes || everyAtomic && r.Length == 4; !known || r.Remote%uint64(r.Length) != 0 {
 			return 0, fmt.Errorf("is an atomic on %d bytes at %#x: want an aligned word of %d", r.Length, r.Remote, atomicBytes)
 		}
 		return BlockBytes, nil

@@ -46,6 +46,7 @@ type Ring struct {
 	doorbell    *atomic.Uint32 // word 1 of the record
 	requests    [][BlockBytes]byte
 	completions [][BlockBytes]byte
+	everyAtomic bool // see [layout.Remote.EveryAtomic]
 
 	taken     atomic.Uint32 // counts requests
 	completed uint32        // counts completions
@@ -123,7 +124,7 @@ func (r *Ring) Next(request *Request) (ready bool, err error) {
 		return false, nil
 	}
 	index := r.taken.Load()
-	err = request.decode(&r.requests[index&(r.queue.Depth-1)], r.queue.Number, uint16(index))
+	err = request.decode(&r.requests[index&(r.queue.Depth-1)], r.queue.Number, uint16(index), r.everyAtomic)
 	r.taken.Store(index + 1)
 	return true, err
 }

@@ -76,12 +76,19 @@ func (s *Shared) Describe(slotKey uint32, promises layout.Promises) error {
 	return s.state.Write(0, layout.Bytes(queues...))
 }
 
+// OfferEveryAtomic is for a proxy that carries atomics out itself: see [layout.Remote.EveryAtomic]. It comes before Remote.
+func (s *Shared) OfferEveryAtomic() {
+	for _, ring := range s.rings.All {
+		ring.everyAtomic = true
+	}
+}
+
 // Remote returns how kernels reach a peer through the queues, apart from its Inbox and FetchKey.
 func (s *Shared) Remote(peer int) layout.Remote {
 	count := len(s.Rings)
 	return layout.Remote{
 		Queues: uint64(s.state.Ptr()), Marks: uint64(s.state.Ptr().Add(count * (queueBytes + peer*marksBytes))),
-		QueueCount: uint32(count), FirstQueue: uint32(peer % count), Promises: s.promises,
+		QueueCount: uint32(count), FirstQueue: uint32(peer % count), Promises: s.promises, EveryAtomic: s.rings.All[0].everyAtomic,
 	}
 }
 

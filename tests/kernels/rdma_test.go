@@ -131,7 +131,11 @@ func TestOverStandInNICs(t *testing.T) {
 				"messages.cu":  {"ring", "stream", "reduce"},
 				"one_sided.cu": {"put_then_notify", "get_all", "many_adders", "barriers"},
 				"order.cu":     orderScenarios,
+				"targets.cu":   targetScenarios,
 			} {
+				if file == "targets.cu" && (c.trait == "" || c.rails > 1) {
+					continue // the suite over stand-in NICs has run those
+				}
 				source := build(t, file)
 				job := ranktest.Job{Ranks: 2, Config: func(rank int) transport.Config { return configs[rank] }}
 				ranktest.Run(t, job, func(r *ranktest.Rank) {

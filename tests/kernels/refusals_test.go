@@ -62,6 +62,15 @@ var refusals = []refusal{
 	{"h.ibgda(1).flush(g)", "unconnected", "flush of rank 1; connect the peer first"},
 	{"h.barrier(g, 256)", "bad_barrier", "barrier 256; use a barrier below"},
 
+	{"Target(h, 0, w).put_value(6, 1)", "bad_window", "put of 1 values of 4 bytes, at a stride of 1, to offset 6 of a window of 4096 bytes at rank 0"},
+	{"Target(h, 0, w).get_strided(g, w.data<int>(), 1, 8, -1, 4)", "bad_window", "get of 4 values of 4 bytes, at a stride of -1, from offset 8 "},
+	{"Target(h, 0, w).put_strided(g, 0, 1L << 61, w.data<int>(), 1, 9)", "bad_window", "put of 9 values of 4 bytes, at a stride of 2305843009213693952,"},
+	{"Target(h, 2, w).atomic(AtomicOp::bor, 0, 1)", "bad_rank", "atomic at offset 0 .* at rank 2"},
+	{"Target(h, 0, w).get(g, nullptr, 0, 8)", "bad_argument", "get of 8 bytes to 0x0 from offset 0 of a window of 4096 bytes at rank 0"},
+	{"Target(h, 1, w).put(g, 8, w.data(), 64)", "bad_argument", "put of 64 bytes from 0x[0-9a-f]+ to offset 8 .* at rank 1.*overlap"},
+	{"Target(h, 0, w).put_signal(g, 0, w.data(), 8, Flag::set(4096, 1))", "bad_window", "signal at offset 4096 of a window of 4096 bytes at rank 0"},
+	{"wait_until<int>(h, nullptr, Compare::eq, 0)", "bad_argument", "wait or test for 1 words of 4 bytes at 0x0"},
+
 	{"Multicast(h, 2).put(g, w, 4090, w, 0, 7)", "bad_window", "multicast put of 7 bytes from offset 0 .* to offset 4090 .* on channel 2"},
 	{"Multicast(h, 2).put(g, w, 16, w, 0, 32)", "bad_argument", "multicast put of 32 bytes .*overlap"},
 	{"Multicast(h, 16).reduce<float>(g, w, 0, w, 64, 3, Op::sum)", "bad_channel", "multicast reduce of 12 bytes to offset 0 .* from offset 64 .* on channel 16"},
@@ -80,7 +89,7 @@ var unconnectedRefusals = []refusal{
 var versionRefusals = func() (list []refusal) {
 	for _, call := range []string{
 		"h.status()", "peer.status()", "to.status()", "h.abort(Code::timeout)", "h.flush(g)", "h.barrier(g)",
-		"to.signal(g, Signal::add(0))", "Multicast(h, 0).put(g, w, 0, w, 64, 8)",
+		"to.signal(g, Signal::add(0))", "h.fence(g)", "Target(h, 0, w).put_value(0, 1)", "Multicast(h, 0).put(g, w, 0, w, 64, 8)",
 		"unless(h.healthy(), Code::bad_version)", "unless(peer.pointer(w), Code::bad_version)",
 		"unless(h.type(0) != Type::none, Code::bad_version)", "unless(h.to_world(0) >= 0, Code::bad_version)",
 		"unless(h.to_nvl(1) >= 0, Code::bad_version)", "unless(h.from_nvl(0) >= 0, Code::bad_version)",

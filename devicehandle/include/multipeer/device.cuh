@@ -12,4 +12,6 @@
 #include <multipeer/peer.cuh>
 #include <multipeer/signal.cuh>
 #include <multipeer/status.cuh>
+#include <multipeer/target.cuh>
 #include <multipeer/window.cuh>
+#include <multipeer/words.cuh>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <multipeer/detail/barrier.cuh>
+#include <multipeer/detail/fence.cuh>
 #include <multipeer/peer.cuh>
 
 namespace multipeer {
@@ -108,6 +109,14 @@ class Handle {
   template <class Group>
   MULTIPEER_FN Status flush(const Group& group) const {
     return usable() ? detail::flush_all(group, watch(-1), data_) : refuse_version();
+  }
+
+  // Makes the puts, atomics and signals that the group has made through any Target take effect at
+  // each rank before those that it makes there later. It waits for no network. For the group's own
+  // loads and stores it is a fence at system scope.
+  template <class Group>
+  MULTIPEER_FN Status fence(const Group& group) const {
+    return usable() ? detail::fence_targets(group, watch(-1), data_) : refuse_version();
   }
 
   // Returns when one group of every rank has called it with this id. All that those groups did

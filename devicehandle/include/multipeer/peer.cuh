@@ -153,7 +153,7 @@ class Peer {
   // value in `old`. They acquire, but do not release: flush first to publish earlier puts.
   MULTIPEER_FN Status fetch_add(const Window& window, size_t offset, uint64_t value,
                                 uint64_t& old) const {
-    return apply(window, offset, {detail::Atomic::kFetchAdd, value, 0}, old);
+    return apply(window, offset, {detail::Atomic::kAdd, value, 0}, old);
   }
   MULTIPEER_FN Status swap(const Window& window, size_t offset, uint64_t value,
                            uint64_t& old) const {
@@ -216,21 +216,14 @@ class Peer {
     const Code code =
         detail::apply_atomic(data_, detail::Access::data(window), offset, atomic, old);
     if (MULTIPEER_LIKELY(code == Code::ok) || !detail::is_refusal(code)) return code;
-    if (code == Code::unconnected && connected()) {
-      return refuse(
-          code,
-          "atomic at offset {} of a window at {peer}; "
-          "that rank has no executor of atomics, and AtomicExecutor on the host says why, "
-          "or its part cannot be mapped, and the word must go in a window from NewWindow",
-          offset);
-    }
-    return refuse(code,
-                  atomic.kind == detail::Atomic::kFetchAdd
-                      ? "fetch_add at offset {} of a window of {} bytes at {peer}"
-                  : atomic.kind == detail::Atomic::kSwap
-                      ? "swap at offset {} of a window of {} bytes at {peer}"
-                      : "compare_swap at offset {} of a window of {} bytes at {peer}",
-                  offset, detail::bytes_to_report(data_, detail::Access::data(window)));
+    return detail::refuse_atomic(
+        data_, code,
+        atomic.kind == detail::Atomic::kAdd
+            ? "fetch_add at offset {} of a window of {} bytes at {peer}"
+        : atomic.kind == detail::Atomic::kSwap
+            ? "swap at offset {} of a window of {} bytes at {peer}"
+            : "compare_swap at offset {} of a window of {} bytes at {peer}",
+        detail::Access::data(window), offset);
   }
 
   detail::Link data_;

@@ -26,7 +26,8 @@ namespace detail {
 struct Satisfies {
   Compare compare;
 
-  MULTIPEER_FN bool operator()(uint64_t signal, uint64_t value) const {
+  template <class T>
+  MULTIPEER_FN bool operator()(T signal, T value) const {
     switch (compare) {
       case Compare::eq:
         return signal == value;

@@ -83,7 +83,7 @@ func Encode(r queue.Request, number uint32) (block [queue.BlockBytes]byte) {
 	be.PutUint64(block[16:], r.Remote)
 	be.PutUint32(block[24:], r.RemoteKey)
 	used := block[:32]
-	if r.Op == queue.FetchAdd || r.Op == queue.CompareSwap {
+	if r.Op == queue.FetchAdd || r.Op == queue.CompareSwap || r.Op >= queue.And {
 		used = be.AppendUint64(be.AppendUint64(used, r.Operand), r.Compare)
 	}
 	if r.Inline {

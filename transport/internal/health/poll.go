@@ -65,7 +65,7 @@ func (m *Monitor) declareFault() {
 	case fault == nil:
 	case fault.PeerHadClosed():
 		m.plane.Blame(fault.Peer, fmt.Sprintf("closed its transport too early: on rank %d %v", m.plane.Rank(), fault))
-	case fault.Wait == layout.WaitRefused:
+	case fault.Wait == layout.WaitRefused, fault.Wait == layout.WaitWord && fault.Code == layout.Timeout: // no one peer is awaited
 		m.plane.Abort(fault)
 	case fault.Wait == layout.WaitCallsDiffer: // the kernel has already picked the rank at fault
 		m.plane.Blame(fault.Peer, explainMisuse(fault.Peer, &fault.Details))

@@ -9,17 +9,21 @@ import (
 type opcode uint8
 
 const (
-	opWrite       opcode = iota + 1 // has a body
-	opRead                          // answered with the bytes
-	opFetchAdd                      // answered with the old word
-	opCompareSwap                   // answered with the old word
-	opProbe                         // answered with nothing, once all before it has taken effect
-	opAnswer                        // has a body; it answers the oldest read, atomic or probe of its queue
-	opBye                           // the sender leaves in good order; operand counts the writes that reached its windows
+	opWrite    opcode = iota + 1 // has a body
+	opRead                       // answered with the bytes
+	opFetchAdd                   // answered with the old word, like all atomics up to opSwap
+	opCompareSwap
+	opAnd
+	opOr
+	opXor
+	opSwap
+	opProbe  // answered with nothing, once all before it has taken effect
+	opAnswer // has a body; it answers the oldest read, atomic or probe of its queue
+	opBye    // the sender leaves in good order; operand counts the writes that reached its windows
 )
 
 func (op opcode) hasBody() bool  { return op == opWrite || op == opAnswer }
-func (op opcode) isAtomic() bool { return op == opFetchAdd || op == opCompareSwap }
+func (op opcode) isAtomic() bool { return op >= opFetchAdd && op <= opSwap }
 
 const (
 	headerBytes = 38
@@ -78,23 +82,30 @@ func (h *header) bodyBytes() int {
 }
 
 func (h *header) wellFormed() bool {
+	if h.op.isAtomic() {
+		return (h.size == 4 || h.size == wordBytes) && h.remaining == h.size && h.address%uint64(h.size) == 0
+	}
 	switch h.op {
 	case opWrite, opRead:
 		return h.size > 0 && h.size <= h.remaining
-	case opFetchAdd, opCompareSwap:
-		return h.size == wordBytes && h.remaining == wordBytes && h.address%wordBytes == 0
 	case opProbe, opBye:
 		return h.size == 0
 	}
 	return h.op == opAnswer
 }
 
-// update returns what an atomic makes of a word.
+// update returns what an atomic makes of a word. Only the low bytes count, as many as the word has.
 func (h *header) update(old uint64) uint64 {
 	switch {
 	case h.op == opFetchAdd:
 		return old + h.operand
-	case old == h.compare:
+	case h.op == opAnd:
+		return old & h.operand
+	case h.op == opOr:
+		return old | h.operand
+	case h.op == opXor:
+		return old ^ h.operand
+	case h.op == opSwap || old == h.compare:
 		return h.operand
 	}
 	return old

@@ -226,7 +226,7 @@ func (s *staging) start(l *inPipeline, a *arrival) bool {
 // update takes an atomic on the GPU one step further, and reports whether its store is on the way.
 func (s *staging) update(l *inPipeline, a *arrival) bool {
 	if a.slot.bytes == nil {
-		if !s.waiting.isNext(l) || !a.slot.take(&s.word, wordBytes, &s.updating) {
+		if !s.waiting.isNext(l) || !a.slot.take(&s.word, a.target.size, &s.updating) {
 			return false
 		}
 		s.waiting.leave(l)
@@ -263,7 +263,7 @@ func (s *session) answer(q *queuePair, a *arrival) {
 	}
 	p := q.answers.add(header{op: opAnswer, queue: q.number, size: a.size})
 	if a.op.isAtomic() {
-		binary.NativeEndian.PutUint64(p.data[:], a.old)
+		binary.LittleEndian.PutUint64(p.data[:], a.old) // of which a word of 4 bytes takes the low half
 	} else {
 		p.source = a.target
 	}

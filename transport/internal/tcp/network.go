@@ -83,6 +83,7 @@ func newNetwork(job *subtransport.Job, ranks int, o socket.Options) (_ *network,
 	}
 	slots := n.newRegion(n.queues.Slots, private)
 	n.regions[slots.key] = slots
+	n.queues.OfferEveryAtomic()
 	if err = n.queues.Describe(slots.key, layout.Promises{KeepsOrder: true, ShowsResults: true}); err == nil {
 		n.proxy, err = acquireProxy(max(o.Threads, 0), job.Spin)
 	}

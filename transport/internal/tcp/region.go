@@ -98,6 +98,8 @@ func wordOf(b []byte) uint64 {
 
 func (s span) word() *atomic.Uint64 { return (*atomic.Uint64)(unsafe.Pointer(&s.bytes()[0])) }
 
+func (s span) halfWord() *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Pointer(&s.bytes()[0])) }
+
 // write fills a span that is not on the GPU.
 func (s span) write(body []byte) {
 	switch {
@@ -106,12 +108,17 @@ func (s span) write(body []byte) {
 	case s.size == wordBytes:
 		s.word().Store(wordOf(body))
 	default:
-		(*atomic.Uint32)(unsafe.Pointer(&s.bytes()[0])).Store(uint32(wordOf(body)))
+		s.halfWord().Store(uint32(wordOf(body)))
 	}
 }
 
 // update carries out an atomic on a span that is not on the GPU, and returns the old word.
 func (s span) update(h *header) uint64 {
+	for word := s.halfWord(); s.size == 4; {
+		if old := word.Load(); word.CompareAndSwap(old, uint32(h.update(uint64(old)))) {
+			return uint64(old)
+		}
+	}
 	for word := s.word(); ; {
 		if old := word.Load(); word.CompareAndSwap(old, h.update(old)) {
 			return old

@@ -187,8 +187,10 @@ func opcodeOf(op queue.Op) opcode {
 		return opRead
 	case queue.FetchAdd:
 		return opFetchAdd
+	case queue.CompareSwap:
+		return opCompareSwap
 	}
-	return opCompareSwap
+	return opAnd + opcode(op-queue.And)
 }
 
 func (s *session) cutPiece(q *queuePair, r *request) {

@@ -2,7 +2,6 @@ package tcp
 
 import (
 	"bytes"
-	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
 	"runtime"
@@ -15,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/multipeer/multipeer/device"
+	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/internal/queue"
 	"github.com/multipeer/multipeer/internal/testkit/devicetest"
 	"github.com/multipeer/multipeer/socket"
@@ -99,9 +99,10 @@ const areaBytes = 300 << 10
 func (s *script) next() queue.Request {
 	sizes := []int{4, 8, 1 + s.random.IntN(queue.MaxInline), 1 + s.random.IntN(2*minInline), minInline, minInline + 1, minChunk, 1 + s.random.IntN(areaBytes)}
 	size := sizes[s.random.IntN(len(sizes))]
-	op := []queue.Op{queue.Write, queue.Write, queue.Write, queue.Read, queue.FetchAdd, queue.CompareSwap}[s.random.IntN(6)]
-	if op == queue.FetchAdd || op == queue.CompareSwap {
-		size = wordBytes
+	op := []queue.Op{queue.Write, queue.Write, queue.Write, queue.Read, queue.FetchAdd, queue.FetchAdd}[s.random.IntN(6)]
+	if op == queue.FetchAdd {
+		op = []queue.Op{queue.FetchAdd, queue.CompareSwap, queue.And, queue.Or, queue.Xor, queue.Swap}[s.random.IntN(6)]
+		size = 4 << s.random.IntN(2)
 	}
 	offset := func() int {
 		if size == 4 || size == wordBytes {
@@ -128,12 +129,13 @@ func (s *script) model(r *queue.Request, local, remote []byte) {
 	if copy(local, remote); r.Op == queue.Read {
 		return
 	}
-	old := binary.NativeEndian.Uint64(remote)
-	r.Operand, r.Compare = s.random.Uint64(), old+s.random.Uint64N(2)
-	if r.Op == queue.FetchAdd {
-		binary.NativeEndian.PutUint64(remote, old+r.Operand)
-	} else if r.Compare == old {
-		binary.NativeEndian.PutUint64(remote, r.Operand)
+	old := wordOf(remote)
+	r.Operand, r.Compare = s.random.Uint64()>>(64-8*len(remote)), old^s.random.Uint64N(2)
+	results := map[queue.Op]uint64{queue.FetchAdd: old + r.Operand, queue.And: old & r.Operand, queue.Or: old | r.Operand, queue.Xor: old ^ r.Operand}
+	if result, ok := results[r.Op]; ok {
+		copy(remote, layout.Bytes(result))
+	} else if r.Op == queue.Swap || r.Compare == old {
+		copy(remote, layout.Bytes(r.Operand))
 	}
 }
 

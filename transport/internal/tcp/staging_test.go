@@ -31,7 +31,7 @@ func TestPipelinesTakeTurnsAtAtomicsOnTheGPU(t *testing.T) {
 		served    [3]int
 	)
 	for i := range polls {
-		polls[i] = arrival{header: header{op: opFetchAdd}, target: span{region: &region{}}}
+		polls[i] = arrival{header: header{op: opFetchAdd}, target: span{region: &region{}, size: wordBytes}}
 	}
 	for range passes {
 		for i := range pipelines {

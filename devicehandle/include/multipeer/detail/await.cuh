@@ -53,8 +53,8 @@ MULTIPEER_FN bool await_word(const Watch& watch, Wait wait, uint32_t index, cons
     seen = load_acquire(word);
     if (MULTIPEER_LIKELY(met(seen, want))) return true;
   }
-  const Seen<T> last =
-      await_with_deadline(watch, {wait, index, want, backs_off ? 0 : seen}, word, met, backs_off);
+  const Seen<T> last = await_with_deadline(watch, {wait, index, want, backs_off ? T{0} : seen},
+                                           word, met, backs_off);
   seen = last.value;
   return last.ok;
 }

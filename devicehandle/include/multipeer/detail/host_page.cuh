@@ -21,6 +21,7 @@ enum class Wait : uint32_t {
   none,
   calls_differ,
   refused,
+  word,
 };
 
 // Describes a long wait to the host. Two waits may write one report at the same time, which the

@@ -244,7 +244,8 @@ struct Remote {
   uint32_t fetch_key;    // by which this rank's proxy knows the inbox
   Promises promises;     // common to all the queues; a copy here saves a dependent load
   Rings rings;
-  Region inbox;  // the peer's inbox, and the outbox here
+  bool every_atomic;  // the consumer has all those of Opcode, and on 4 bytes too
+  Region inbox;       // the peer's inbox, and the outbox here
   // Null unless the pair may get queues of its own at its first use: see QueuePath::queue.
   const uint64_t* binding;
 };

@@ -56,6 +56,11 @@ struct QueuePath {
   MULTIPEER_FN FlushMarks& marks() const {
     return *in_global(remote->marks + channel % remote->queue_count);
   }
+  // A word of the peer's state, which holds the Remote.
+  template <class T>
+  MULTIPEER_FN T* in_state(uint32_t offset) const {
+    return reinterpret_cast<T*>(address(remote) - kRemoteOffset + offset);
+  }
   MULTIPEER_FN size_t offset_of(const void* from_outbox) const {
     return address(from_outbox) - address(outbox);
   }
@@ -119,6 +124,19 @@ class Ordering {
     batch.add(update.adds ? Request::atomic(Opcode::fetch_add, word, discard(), update.value)
               : promises_.keeps_order ? set
                                       : set.fenced());
+  }
+
+  // Adds kFenceRequests requests, after which all others follow the earlier writes and atomics. The
+  // read ends only when those have landed, and nothing starts before the fenced write does.
+  static constexpr uint32_t kFenceRequests = 2;
+  MULTIPEER_FN void add_fence(Batch& batch) const {
+    batch.add(flush());
+    batch.add(Request::write_word(path_.in_inbox(q_, kDiscardOffset), 0, 8).fenced());
+  }
+
+  // Whether a write of one value follows the earlier writes and atomics even with no such fence.
+  MULTIPEER_FN static bool orders_values(const QueuePath& path) {
+    return path.remote->promises.keeps_order;
   }
 
   // Whether the completion of a read or an atomic may be visible before its result. They take

@@ -88,5 +88,32 @@ struct alignas(16) Vector {
   uint64_t low, high;
 };
 
+template <size_t kBytes>
+struct Unsigned;
+template <>
+struct Unsigned<1> {
+  using Type = uint8_t;
+};
+template <>
+struct Unsigned<2> {
+  using Type = uint16_t;
+};
+template <>
+struct Unsigned<4> {
+  using Type = uint32_t;
+};
+template <>
+struct Unsigned<8> {
+  using Type = uint64_t;
+};
+
+// The unsigned integer that is as wide as T.
+template <class T>
+using Bits = typename Unsigned<sizeof(T)>::Type;
+
 }  // namespace detail
+
+// What an atomic does to its word.
+enum class AtomicOp { add, band, bor, bxor, swap };
+
 }  // namespace multipeer

@@ -78,6 +78,7 @@ MULTIPEER_FN T* keep_in_register(T* p) {
   }
 
 MULTIPEER_LOAD(load_relaxed, uint32_t, "ld.relaxed.sys.global.u32", "r")
+MULTIPEER_LOAD(load_acquire, uint16_t, "ld.acquire.sys.global.u16", "h")
 MULTIPEER_LOAD(load_acquire, uint32_t, "ld.acquire.sys.global.u32", "r")
 MULTIPEER_LOAD(load_acquire, uint64_t, "ld.acquire.sys.global.u64", "l")
 MULTIPEER_STORE(store_relaxed, uint32_t, "st.relaxed.sys.global.u32", "r")
@@ -87,9 +88,16 @@ MULTIPEER_STORE(store_release, uint64_t, "st.release.sys.global.u64", "l")
 MULTIPEER_STORE(add_release, uint64_t, "red.release.sys.global.add.u64", "l")
 
 // These have release order only if the thread has passed a fence since the accesses to be released.
+MULTIPEER_STORE(store_after_fence, uint16_t, "st.relaxed.sys.global.u16", "h")
 MULTIPEER_STORE(store_after_fence, uint32_t, "st.relaxed.sys.global.u32", "r")
 MULTIPEER_STORE(store_after_fence, uint64_t, "st.relaxed.sys.global.u64", "l")
 MULTIPEER_STORE(add_after_fence, uint32_t, "red.relaxed.sys.global.add.u32", "r")
+MULTIPEER_STORE(add_after_fence, uint64_t, "red.relaxed.sys.global.add.u64", "l")
+
+// These have acquire order only for the accesses after the thread's next fence.
+MULTIPEER_LOAD(load_before_fence, uint16_t, "ld.relaxed.sys.global.u16", "h")
+MULTIPEER_LOAD(load_before_fence, uint32_t, "ld.relaxed.sys.global.u32", "r")
+MULTIPEER_LOAD(load_before_fence, uint64_t, "ld.relaxed.sys.global.u64", "l")
 
 // For words that only this rank's kernels use, so GPU scope is enough. load_cached may be served by
 // the L1 cache: it sees every store of its own block, and any other store that happens before it.
@@ -105,6 +113,23 @@ MULTIPEER_STORE(max_local, uint64_t, "red.relaxed.gpu.global.max.u64", "l")
 
 #undef MULTIPEER_LOAD
 #undef MULTIPEER_STORE
+
+// PTX has no registers of one byte.
+MULTIPEER_FN uint8_t load_before_fence(const uint8_t* p) {
+  uint16_t value;
+  asm volatile("ld.relaxed.sys.global.u8 %0, [%1];" : "=h"(value) : "l"(p) : "memory");
+  return static_cast<uint8_t>(value);
+}
+
+MULTIPEER_FN uint8_t load_acquire(const uint8_t* p) {
+  uint16_t value;
+  asm volatile("ld.acquire.sys.global.u8 %0, [%1];" : "=h"(value) : "l"(p) : "memory");
+  return static_cast<uint8_t>(value);
+}
+
+MULTIPEER_FN void store_after_fence(uint8_t* p, uint8_t value) {
+  asm volatile("st.relaxed.sys.global.u8 [%0], %1;" ::"l"(p), "h"(uint16_t{value}) : "memory");
+}
 
 // Sets a word of this rank from 0 to `value`, with acquire order. Returns false if it was not 0.
 MULTIPEER_FN bool claim(uint32_t* p, uint32_t value) {
@@ -163,6 +188,44 @@ MULTIPEER_FN uint64_t compare_swap(uint64_t* p, uint64_t expected, uint64_t valu
                : "memory");
   return value;
 }
+
+// Relaxed read-modify-writes, which a fence before or after them orders. `update` fetches nothing.
+#define MULTIPEER_ATOM(op, reg)                                                                   \
+  asm volatile("atom.relaxed.sys.global." op " %0, [%1], %0;" : "+" reg(value) : "l"(p) : "memor" \
+                                                                                          "y")
+#define MULTIPEER_RED(op, reg) \
+  asm volatile("red.relaxed.sys.global." op " [%0], %1;" ::"l"(p), reg(value) : "memory")
+#define MULTIPEER_UPDATES(bits, reg)                                                               \
+  MULTIPEER_FN uint##bits##_t fetch_update(AtomicOp op, uint##bits##_t* p, uint##bits##_t value) { \
+    if (op == AtomicOp::add) MULTIPEER_ATOM("add.u" #bits, reg);                                   \
+    if (op == AtomicOp::band) MULTIPEER_ATOM("and.b" #bits, reg);                                  \
+    if (op == AtomicOp::bor) MULTIPEER_ATOM("or.b" #bits, reg);                                    \
+    if (op == AtomicOp::bxor) MULTIPEER_ATOM("xor.b" #bits, reg);                                  \
+    if (op == AtomicOp::swap) MULTIPEER_ATOM("exch.b" #bits, reg);                                 \
+    return value;                                                                                  \
+  }                                                                                                \
+  MULTIPEER_FN void update(AtomicOp op, uint##bits##_t* p, uint##bits##_t value) {                 \
+    if (op == AtomicOp::add) MULTIPEER_RED("add.u" #bits, reg);                                    \
+    if (op == AtomicOp::band) MULTIPEER_RED("and.b" #bits, reg);                                   \
+    if (op == AtomicOp::bor) MULTIPEER_RED("or.b" #bits, reg);                                     \
+    if (op == AtomicOp::bxor) MULTIPEER_RED("xor.b" #bits, reg);                                   \
+    if (op == AtomicOp::swap) MULTIPEER_ATOM("exch.b" #bits, reg);                                 \
+  }                                                                                                \
+  MULTIPEER_FN uint##bits##_t update_if(uint##bits##_t* p, uint##bits##_t expected,                \
+                                        uint##bits##_t value) {                                    \
+    asm volatile("atom.relaxed.sys.global.cas.b" #bits " %0, [%1], %2, %0;"                        \
+                 : "+" reg(value)                                                                  \
+                 : "l"(p), reg(expected)                                                           \
+                 : "memory");                                                                      \
+    return value;                                                                                  \
+  }
+
+MULTIPEER_UPDATES(32, "r")
+MULTIPEER_UPDATES(64, "l")
+
+#undef MULTIPEER_ATOM
+#undef MULTIPEER_RED
+#undef MULTIPEER_UPDATES
 
 // Two relaxed accesses in one instruction. Each half is atomic; the pair is not.
 MULTIPEER_FN Vector load_halves(const Vector* p) {

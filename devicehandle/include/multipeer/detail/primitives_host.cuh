@@ -59,10 +59,17 @@ inline void add_release(uint64_t* p, uint64_t value) {
   __atomic_fetch_add(p, value, __ATOMIC_RELEASE);
 }
 
+inline void store_after_fence(uint8_t* p, uint8_t value) { store_release(p, value); }
+inline void store_after_fence(uint16_t* p, uint16_t value) { store_release(p, value); }
 inline void store_after_fence(uint32_t* p, uint32_t value) { store_release(p, value); }
 inline void store_after_fence(uint64_t* p, uint64_t value) { store_release(p, value); }
 inline void add_after_fence(uint32_t* p, uint32_t value) {
   __atomic_fetch_add(p, value, __ATOMIC_RELEASE);
+}
+inline void add_after_fence(uint64_t* p, uint64_t value) { add_release(p, value); }
+template <class T>
+inline T load_before_fence(const T* p) {
+  return load_acquire(p);
 }
 inline uint32_t load_cached(const uint32_t* p) { return load_relaxed(p); }
 inline void store_local(uint32_t* p, uint32_t value) { store_relaxed(p, value); }
@@ -115,6 +122,26 @@ inline uint64_t exchange(uint64_t* p, uint64_t value) {
 }
 
 inline uint64_t compare_swap(uint64_t* p, uint64_t expected, uint64_t value) {
+  __atomic_compare_exchange_n(p, &expected, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+  return expected;
+}
+
+template <class T>
+inline T fetch_update(AtomicOp op, T* p, T value) {
+  return op == AtomicOp::add    ? __atomic_fetch_add(p, value, __ATOMIC_ACQ_REL)
+         : op == AtomicOp::band ? __atomic_fetch_and(p, value, __ATOMIC_ACQ_REL)
+         : op == AtomicOp::bor  ? __atomic_fetch_or(p, value, __ATOMIC_ACQ_REL)
+         : op == AtomicOp::bxor ? __atomic_fetch_xor(p, value, __ATOMIC_ACQ_REL)
+                                : __atomic_exchange_n(p, value, __ATOMIC_ACQ_REL);
+}
+
+template <class T>
+inline void update(AtomicOp op, T* p, T value) {
+  fetch_update(op, p, value);
+}
+
+template <class T>
+inline T update_if(T* p, T expected, T value) {
   __atomic_compare_exchange_n(p, &expected, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
   return expected;
 }

@@ -13,6 +13,7 @@ struct RankState {
   uint32_t failed;        // not 0 once the rank has failed; see code_in
   uint32_t flushes;       // of the transport's state only: see count_flush
   uint32_t any_lost_put;  // a put has found a mapped peer closed; never cleared
+  uint64_t fences;        // of the transport's state only: see fence.cuh
 };
 
 // The states lie kAlign apart in one block, which is aligned to its size. The transport's is first.

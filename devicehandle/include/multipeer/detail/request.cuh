@@ -10,10 +10,15 @@ enum class Opcode : uint32_t {
   read = 0x10,
   compare_swap = 0x11,
   fetch_add = 0x12,
-  // The rest are for this rank's proxy itself.
+  // These are for this rank's proxy itself.
   fetch = 0xf0,   // a read from this rank's own rings
   bind = 0xf1,    // sets Remote::binding
   attach = 0xf2,  // sets StreamBox::peer_ring
+  // These atomics need Remote::every_atomic.
+  band = 0xf3,
+  bor = 0xf4,
+  bxor = 0xf5,
+  swap = 0xf6,
 };
 
 constexpr uint32_t kRequestSegments = 4;
@@ -51,10 +56,10 @@ class Request {
         Opcode::write, bytes <= 12 ? 3u : 4u, remote, {words[0], words[1]}, {words[2], words[3]}};
   }
 
-  // A fetch-add or a compare-swap. The word's old value lands in `result`.
+  // An atomic on a word of so many bytes. The word's old value lands in `result`.
   MULTIPEER_FN static Request atomic(Opcode opcode, Address remote, Address result,
-                                     uint64_t operand, uint64_t compare = 0) {
-    return {opcode, 4, remote, {big_endian(operand), big_endian(compare)}, buffer(result, 8)};
+                                     uint64_t operand, uint64_t compare = 0, uint32_t bytes = 8) {
+    return {opcode, 4, remote, {big_endian(operand), big_endian(compare)}, buffer(result, bytes)};
   }
 
   // The same request, held back until the queue's earlier reads and atomics have ended.
