@@ -159,7 +159,6 @@ func keepTrying(ctx context.Context, index int, results chan<- attempt, try func
 }
 
 func connect(ctx context.Context, addr, opening string, secret []byte, accepted func()) (c *Conn, err error) {
-	var socket syscall.RawConn
 	dialer := net.Dialer{KeepAlive: -1, Control: func(_, _ string, s syscall.RawConn) error {
 		limitSilence(s, patience)
 		return nil
@@ -173,9 +172,7 @@ func connect(ctx context.Context, addr, opening string, secret []byte, accepted 
 	accepted()
 	closeAtFork(raw)
 	err = runOrClose(ctx, raw, func() error {
-		if c, err = dialerHandshake(raw, opening, secret); err == nil {
-			socket, err = raw.(syscall.Conn).SyscallConn()
-		}
+		c, err = dialerHandshake(raw, opening, secret)
 		return err
 	})
 	switch {
@@ -184,7 +181,7 @@ func connect(ctx context.Context, addr, opening string, secret []byte, accepted 
 	case err != nil:
 		return nil, err
 	}
-	limitSilence(socket, 0) // users of a Conn have deadlines or heartbeats of their own
+	c.LimitSilence(0) // users of a Conn have deadlines or heartbeats of their own
 	return c, nil
 }
 
@@ -227,7 +224,7 @@ func runOrClose(ctx context.Context, raw net.Conn, step func() error) error {
 	return err
 }
 
-// LimitSilence makes the connection fail once the other host has answered nothing for so long.
+// LimitSilence makes the connection fail once the other host has answered nothing for so long. Zero is no limit.
 func (c *Conn) LimitSilence(limit time.Duration) {
 	if raw, ok := c.raw.(syscall.Conn); ok {
 		if socket, err := raw.SyscallConn(); err == nil {
