@@ -29,6 +29,7 @@ type Options struct {
 	// not their first request. MULTIPEER_IB_RAILS.
 	Rails int
 	// QueuePairs is the most queue pairs on each rail, from 1 to 64: 4 by default. Two ranks use the smaller.
+	// Channel c takes queue pair c % (Rails × QueuePairs), and neighbouring queue pairs are on different rails.
 	// MULTIPEER_IB_QUEUE_PAIRS.
 	QueuePairs int
 	// DirectQueues is how many queue pairs the kernels may get under ibgda, for all peers that connect at first

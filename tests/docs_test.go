@@ -20,13 +20,14 @@ var (
 )
 
 func TestManualsLinksResolve(t *testing.T) {
-	pages, err := filepath.Glob("../docs/*.md")
-	require.NoError(t, err)
-	require.NotEmpty(t, pages)
-	topLevel, err := filepath.Glob("../*.md")
-	require.NoError(t, err)
-	require.NotEmpty(t, topLevel)
-	for _, page := range append(pages, topLevel...) {
+	var pages []string
+	for _, pattern := range []string{"../*.md", "../docs/*.md", "../docs/reference/*.md"} {
+		found, err := filepath.Glob(pattern)
+		require.NoError(t, err)
+		require.NotEmpty(t, found, pattern)
+		pages = append(pages, found...)
+	}
+	for _, page := range pages {
 		for _, match := range link.FindAllStringSubmatch(codeSpan.ReplaceAllString(prose(t, page), ""), -1) {
 			if strings.Contains(match[1], "://") {
 				continue

@@ -1,6 +1,12 @@
 // Package queue is the host's side of the queues through which kernels reach network peers: the
 // memory of such a peer, and the rings that a proxy serves in place of an mlx5 NIC.
 //
+// All peers of a proxy share one set of queues, whose requests name their destination. Exchange writes every peer's table
+// entry, so a peer's first use needs no call to the driver. A sender copies each step of a message into a slot of its queue.
+// The receiver's proxy lends the step pinned memory, or else ordinary memory, from which the kernel asks it for copies. No
+// kernel waits for a peer while it holds a slot, and a proxy always accepts what arrives, so a lack of pinned memory
+// cannot cause a deadlock.
+//
 // The rules that every consumer of a ring keeps are in package layout.
 package queue
 

@@ -1,5 +1,6 @@
 // Package ncclnet is the Go half of the NCCL network plugin: it finds interfaces, makes connections, and
-// carries long messages over package flow. The C++ half, in capi, holds NCCL's tables.
+// carries long messages over package flow. The C++ half, in capi, holds NCCL's tables: v8 for NCCL 2.20 to 2.27, v11 for
+// 2.28 and 2.29, and v12 for 2.30.
 //
 // A [Comm] carries messages in one direction. NCCL's own thread announces every message on a socket that only the
 // C++ half uses. A short message travels with its announcement, so it involves neither Go nor another thread. For a
