@@ -107,7 +107,8 @@ func build(ctx context.Context, dir string, cxx []string, src driver.Source) ([]
 	if err := driver.WriteFiles(dir, files); err != nil {
 		return nil, err
 	}
-	args := []string{"-E", "-Iinclude", "-include", "multipeer/host/runtime.h", "-D__global__=" + globalMarker, "-D__shared__=" + sharedMarker}
+	args := []string{"-E", "-Iinclude", "-Iinclude/multipeer/host/toolkit", "-include", "multipeer/host/cuda.h",
+		"-D__global__=" + globalMarker, "-D__shared__=" + sharedMarker}
 	for _, define := range src.Defines {
 		args = append(args, "-D"+define)
 	}

@@ -30,6 +30,7 @@ func Open() (*Device, error) {
 	if !haveCgo {
 		return nil, &driver.NotSupportedError{What: "this program was built without cgo, so it has no host device; build it with CGO_ENABLED=1 and g++"}
 	}
+	reportCrashes()
 	return &Device{busy: map[*stream]bool{}}, nil
 }
 

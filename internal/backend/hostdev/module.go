@@ -15,7 +15,7 @@ import (
 )
 
 // These mirror multipeer/host/module.h.
-const moduleVersion = 2
+const moduleVersion = 3
 
 type (
 	launchRequest struct {
@@ -23,6 +23,7 @@ type (
 		grid, block [3]uint32
 		sharedBytes uint64
 		args        *byte
+		kernel      *byte
 	}
 	kernelEntry struct {
 		_          structs.HostLayout
@@ -57,13 +58,13 @@ func (d *Device) link(table *moduleTable, unload func() error) (driver.Module, e
 	}
 	m := &module{dev: d, kernels: map[string]*kernel{}, unload: unload}
 	for _, entry := range unsafe.Slice(table.kernels, table.kernelCount) {
-		k := &kernel{name: dl.String(entry.name)}
+		k := &kernel{name: entry.name}
 		kinds := unsafe.Slice(entry.paramKinds, entry.paramCount)
 		for i, size := range unsafe.Slice(entry.paramSizes, entry.paramCount) {
 			k.params = append(k.params, driver.Param{Kind: kinds[i], Size: int(size)})
 		}
 		purego.RegisterFunc(&k.run, entry.run)
-		m.kernels[k.name] = k
+		m.kernels[dl.String(k.name)] = k
 	}
 	return m, nil
 }
@@ -79,7 +80,7 @@ func (m *module) Kernel(name string) (driver.Kernel, error) {
 }
 
 type kernel struct {
-	name   string
+	name   *byte
 	params []driver.Param
 	run    func(*launchRequest) string
 }
@@ -91,12 +92,14 @@ func (*kernel) MaxResident(int, int) (int, error) { return residentBlocks, nil }
 
 // call runs the kernel to its end.
 func (k *kernel) call(l driver.Launch) error {
-	request := launchRequest{grid: l.Grid, block: l.Block, sharedBytes: uint64(l.SharedMemory), args: unsafe.SliceData(l.Args)}
+	request := launchRequest{grid: l.Grid, block: l.Block, sharedBytes: uint64(l.SharedMemory), args: unsafe.SliceData(l.Args), kernel: k.name}
 	var pins runtime.Pinner
 	defer pins.Unpin()
 	pins.Pin(request.args)
+	runtime.LockOSThread() // the text of a failure belongs to the thread
+	defer runtime.UnlockOSThread()
 	if failure := k.run(&request); failure != "" {
-		return fmt.Errorf("kernel %s: %s", k.name, failure)
+		return fmt.Errorf("kernel %s: %s", dl.String(k.name), failure)
 	}
 	return nil
 }

@@ -4,3 +4,5 @@ package hostdev
 
 // The built-in kernels come in through cgo, and the device is of little use without them.
 const haveCgo = false
+
+func reportCrashes() {}

@@ -1,10 +1,13 @@
 package hostdev
 
 import (
+	"bufio"
+	"context"
 	"os/exec"
 	"path/filepath"
 	"runtime"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -43,11 +46,30 @@ func output(t *testing.T, command ...string) string {
 	return string(out)
 }
 
+// firstComplaint returns the first line that a program writes to stderr, and kills it.
+func firstComplaint(t *testing.T, command ...string) string {
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, command[0], command[1:]...)
+	stderr, err := cmd.StderrPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+	line, err := bufio.NewReader(stderr).ReadString('\n')
+	assert.NoError(t, err)
+	cancel()
+	assert.Error(t, cmd.Wait())
+	return line
+}
+
 func TestRuntime(t *testing.T) {
 	t.Parallel()
 	t.Run("native", func(t *testing.T) {
 		t.Parallel()
-		assert.Equal(t, "passed\n", output(t, buildRuntimeTest(t, "g++", "-O2")))
+		program := buildRuntimeTest(t, "g++", "-O2")
+		assert.Equal(t, "passed\n", output(t, program))
+		assert.Contains(t, firstComplaint(t, program, "endless_turn"),
+			"kernel spinner: one thread keeps the others from running, in block (2, 0, 0), thread (5, 0, 0)")
+		assert.Contains(t, firstComplaint(t, program, "wait_for_failed_block"), "block (1, 0, 0), thread (1, 0, 0); other blocks still run")
 	})
 	if testing.Short() {
 		return // Each further build takes two seconds.
@@ -72,7 +94,7 @@ func TestRuntime(t *testing.T) {
 func TestABI(t *testing.T) {
 	t.Parallel()
 	abitest.Check(t, abitest.Header{Include: []string{"multipeer/host/runtime.h"}, Dirs: []string{headers(t)}, Prelude: "using namespace multipeer::host;"},
-		abitest.Struct[launchRequest]("LaunchRequest", "grid", "grid", "block", "block", "sharedBytes", "shared_bytes", "args", "args"),
+		abitest.Struct[launchRequest]("LaunchRequest", "grid", "grid", "block", "block", "sharedBytes", "shared_bytes", "args", "args", "kernel", "kernel"),
 		abitest.Struct[kernelEntry]("KernelEntry", "name", "name", "run", "run", "paramSizes", "param_sizes",
 			"paramKinds", "param_kinds", "paramCount", "param_count"),
 		abitest.Struct[moduleTable]("ModuleTable", "version", "version", "kernelCount", "kernel_count", "kernels", "kernels"),

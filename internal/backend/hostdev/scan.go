@@ -9,7 +9,7 @@ import (
 )
 
 // scanVersion is part of the cache's key. Raise it when export changes what it writes.
-const scanVersion = 1
+const scanVersion = 2
 
 // The preprocessor leaves these words where export has work to do.
 const (
@@ -20,9 +20,9 @@ const (
 	moduleTemplate = "MULTIPEER_HOST_MODULE(" + moduleSymbol + ", " + kernelsMarker + ")\n"
 )
 
-// externShared matches `extern __shared__ T name[];`. Its last group is the name, and the others are
-// what else stands there.
-var externShared = regexp.MustCompile(`(?:extern(\s[^;{}]*?)` + sharedMarker + `|` + sharedMarker + `\s+extern)(\s[^;{}]*?)(\w+)\s*\[\s*\]\s*;`)
+// externShared matches `extern __shared__ T name[];`. Its last groups are the name and any further
+// dimensions, and the others are what else stands there.
+var externShared = regexp.MustCompile(`(?:extern(\s[^;{}]*?)` + sharedMarker + `|` + sharedMarker + `\s+extern)(\s[^;{}]*?)(\w+)\s*\[\s*\]([^;{}]*);`)
 
 // export turns a preprocessed source into plain C++ that lists its kernels.
 func export(text string) (string, error) {
@@ -34,7 +34,7 @@ func export(text string) (string, error) {
 	if len(entries) == 0 {
 		return "", errors.New(`the source defines no kernel; declare each as extern "C" __global__`)
 	}
-	text = externShared.ReplaceAllString(text, "thread_local $1 $2* const $3 = ::multipeer::host::detail::DynamicShared{};")
+	text = externShared.ReplaceAllString(shareLoops(text), "thread_local $1 $2 (&$3)[]$4 = ::multipeer::host::detail::DynamicShared{};")
 	return strings.NewReplacer(globalMarker, "", sharedMarker, "thread_local", kernelsMarker, strings.Join(entries, ", ")).Replace(text), nil
 }
 

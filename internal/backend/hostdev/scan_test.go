@@ -33,10 +33,11 @@ func TestFindKernels(t *testing.T) {
 func TestDynamicSharedMemoryIsRewritten(t *testing.T) {
 	const kernel = `extern "C" __global__ void k() {}`
 	for source, want := range map[string]string{
-		"extern __shared__ float a[];":                    "thread_local float * const a =",
-		"__shared__ extern unsigned char b [ ] ;":         "thread_local unsigned char * const b =",
+		"extern __shared__ float a[];":                    "thread_local float (&a)[] =",
+		"__shared__ extern unsigned char b [ ] ;":         "thread_local unsigned char (&b)[] =",
+		"extern __shared__ float rows[][33];":             "float (&rows)[][33] =",
 		"extern int x; __shared__ int c[4];":              "extern int x; thread_local int c[4];",
-		"extern\n# 1 \"f\"\n__shared__ volatile int d[];": "volatile int * const d =",
+		"extern\n# 1 \"f\"\n__shared__ volatile int d[];": "volatile int (&d)[] =",
 	} {
 		text, err := export(marked(source + kernel))
 		require.NoError(t, err)

@@ -95,18 +95,19 @@ class IdleMappings {
 // The stacks of one block's fibers, in one mapping whose pages are committed when touched.
 //
 // A guard page for each fiber would split the mapping past the kernel's limit on a process, so a
-// word below each stack is checked instead.
+// word below each stack is checked instead. One guard below them all stops an endless recursion.
 class Stacks {
  public:
   static constexpr size_t kBytes = 128 << 10;
 
-  explicit Stacks(unsigned count) : bytes_(count * kStride + kSpare), base_(idle_.take(bytes_)) {
+  explicit Stacks(unsigned count) : bytes_(kFirst + count * kStride), base_(idle_.take(bytes_)) {
     if (base_) return;
     void* at = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
     if (at == MAP_FAILED) return;
     madvise(at, bytes_, MADV_NOHUGEPAGE);
     base_ = static_cast<char*>(at);
+    mprotect(base_ + kGuard, kBytes, PROT_NONE);
   }
   Stacks(const Stacks&) = delete;
   Stacks& operator=(const Stacks&) = delete;
@@ -135,12 +136,13 @@ class Stacks {
  private:
   // The odd cache line spreads the stacks' tops over all cache sets.
   static constexpr size_t kStride = kBytes + 64;
-  static constexpr size_t kSpare = kBytes;
+  // The mapping starts with a page for IdleMappings, the guard, and a spare stack.
+  static constexpr size_t kGuard = 64 << 10, kFirst = kGuard + 2 * kBytes;
   static constexpr uintptr_t kCanary = 0x6d756c7469706565;
 
   // Fiber 0 has a spare stack below it, so that its overflow too is caught before it does harm.
   MULTIPEER_HOST_UNTRACED uintptr_t* bottom(unsigned i) {
-    return reinterpret_cast<uintptr_t*>(base_ + kSpare + i * kStride);
+    return reinterpret_cast<uintptr_t*>(base_ + kFirst + i * kStride);
   }
 
   static inline IdleMappings idle_;

@@ -6,35 +6,90 @@
 #include <stdlib.h>
 
 #include "multipeer/host/block.h"
+#include "multipeer/host/crash.h"
 
 namespace multipeer::host {
 
 // How many blocks of a grid run at once. As on a GPU, later ones start when earlier ones end.
 inline constexpr unsigned kResidentBlocks = 1024;
 
+// A thread that keeps the rest of its block from running for this long is named on stderr.
+inline unsigned longest_turn_ms = 10'000;
+
 namespace detail {
 
 struct Grid {
+  const char* kernel;
   Body body;
   dim3 size, block;
   size_t shared_bytes;
+  mutable uint64_t arrivals = 0;  // of blocks, at barriers of the whole grid
+
+  static inline thread_local const Grid* current;
 };
 
-struct BlockThread {
+struct alignas(64) BlockThread {
   const Grid* grid;
   uint64_t number;
   pthread_t thread;
   const char* error;
+  Progress progress;
+  bool named;            // whether report_trouble has spoken
+  uint64_t turn_cpu_ns;  // the thread's time on a CPU when a turn was last seen
 
   static void* main(void* arg) {
     auto& self = *static_cast<BlockThread*>(arg);
     const Grid& grid = *self.grid;
+    Grid::current = &grid;
     gridDim = grid.size;
     blockDim = grid.block;
     blockIdx = coordinates(self.number, grid.size);
-    Block block(grid.body, grid.block.x * grid.block.y * grid.block.z, grid.shared_bytes);
-    self.error = block.run();
+    CrashReporter reporter(grid.kernel);
+    Block block(grid.body, grid.block.x * grid.block.y * grid.block.z, grid.shared_bytes,
+                self.progress);
+    __atomic_store_n(&self.error, block.run(), __ATOMIC_RELEASE);
     return nullptr;
+  }
+
+  // Adds the block and thread to a text. The result lasts until the calling thread's next call.
+  const char* locate(const char* text) const {
+    static thread_local char located[256];
+    const uint3 b = coordinates(number, grid->size);
+    const uint3 t = coordinates(__atomic_load_n(&progress.thread, __ATOMIC_RELAXED), grid->block);
+    snprintf(located, sizeof located, "%s, in block (%u, %u, %u), thread (%u, %u, %u)", text, b.x,
+             b.y, b.z, t.x, t.y, t.z);
+    return located;
+  }
+
+  // Returns false if the block has not ended after a while.
+  bool join() const {
+    timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    const uint64_t ns = until.tv_nsec + longest_turn_ms * uint64_t{250'000};
+    until.tv_sec += ns / 1'000'000'000;
+    until.tv_nsec = ns % 1'000'000'000;
+    return pthread_timedjoin_np(thread, nullptr, &until) == 0;
+  }
+
+  // While the grid does not end, says once if this block may be the cause.
+  void report_trouble() {
+    if (named) return;
+    if (const char* failure = __atomic_load_n(&error, __ATOMIC_ACQUIRE)) {
+      fprintf(stderr, "multipeer: kernel %s: %s; other blocks still run\n", grid->kernel,
+              locate(failure));
+      named = true;
+      return;
+    }
+    clockid_t clock;
+    timespec used;
+    if (grid->block.x * grid->block.y * grid->block.z == 1) return;
+    if (pthread_getcpuclockid(thread, &clock) || clock_gettime(clock, &used)) return;
+    const uint64_t ns = used.tv_sec * uint64_t{1'000'000'000} + used.tv_nsec;
+    if (__atomic_exchange_n(&progress.turned, false, __ATOMIC_RELAXED)) turn_cpu_ns = ns;
+    named = ns - turn_cpu_ns > longest_turn_ms * uint64_t{1'000'000};
+    if (!named) return;
+    fprintf(stderr, "multipeer: kernel %s: %s; if it waits, call __nanosleep in its loop\n",
+            grid->kernel, locate("one thread keeps the others from running"));
   }
 };
 
@@ -45,38 +100,49 @@ inline const char* run(const Grid& grid) {
   if (threads < 1 || threads > Block::kMaxThreads) return "a block has from 1 to 1024 threads";
 
   BlockThread ring[kResidentBlocks];
+  BlockThread failed = {};  // the first that has
   const char* error = nullptr;
   uint64_t started = 0;
   for (uint64_t joined = 0;; joined++) {
-    while (!error && started < blocks && started - joined < kResidentBlocks) {
-      BlockThread& next = ring[started % kResidentBlocks] = {&grid, started, {}, nullptr};
+    while (!error && !failed.error && started < blocks && started - joined < kResidentBlocks) {
+      BlockThread& next =
+          ring[started % kResidentBlocks] = {&grid, started, {}, nullptr, {}, false, 0};
       if (pthread_create(&next.thread, nullptr, BlockThread::main, &next) == 0) {
         started++;
       } else {
         error = "cannot start a thread for each block; launch fewer, or raise `ulimit -u`";
       }
     }
-    if (joined == started) return error;
+    if (joined == started) return failed.error ? failed.locate(failed.error) : error;
     BlockThread& oldest = ring[joined % kResidentBlocks];
-    pthread_join(oldest.thread, nullptr);
-    if (!error) error = oldest.error;
+    while (!oldest.join()) {
+      if (failed.error) failed.report_trouble();
+      for (uint64_t i = joined; i < started; i++) ring[i % kResidentBlocks].report_trouble();
+    }
+    if (!failed.error) failed = oldest;
   }
+}
+
+template <class Fn>
+Body body_of(Fn& fn) {
+  return {[](void* state) { (*static_cast<Fn*>(state))(); }, &fn};
 }
 
 }  // namespace detail
 
-// Calls fn() in every thread of a grid and waits for them all. Returns null, or what went wrong.
+// Calls fn() in every thread of a grid and waits for them all. Returns null, or what went wrong,
+// which lasts until the calling thread's next launch. `kernel` is the name that a crash reports.
 template <class Fn>
-[[nodiscard]] const char* try_launch(dim3 grid, dim3 block, size_t shared_bytes, Fn fn) {
-  detail::Body body = {[](void* state) { (*static_cast<Fn*>(state))(); }, &fn};
-  return detail::run({body, grid, block, shared_bytes});
+[[nodiscard]] const char* try_launch(dim3 grid, dim3 block, size_t shared_bytes, Fn fn,
+                                     const char* kernel = "(unnamed)") {
+  return detail::run({kernel, detail::body_of(fn), grid, block, shared_bytes});
 }
 
 // The same, but a failure ends the program.
 template <class Fn>
-void launch(dim3 grid, dim3 block, size_t shared_bytes, Fn fn) {
-  if (const char* error = try_launch(grid, block, shared_bytes, fn)) {
-    fprintf(stderr, "multipeer: kernel failed: %s\n", error);
+void launch(dim3 grid, dim3 block, size_t shared_bytes, Fn fn, const char* kernel = "(unnamed)") {
+  if (const char* error = try_launch(grid, block, shared_bytes, fn, kernel)) {
+    fprintf(stderr, "multipeer: kernel %s failed: %s\n", kernel, error);
     abort();
   }
 }

@@ -14,7 +14,7 @@
 
 namespace multipeer::host {
 
-inline constexpr uint32_t kModuleVersion = 2;
+inline constexpr uint32_t kModuleVersion = 3;
 
 enum class ParamKind : uint32_t {
   unknown,
@@ -32,6 +32,7 @@ struct LaunchRequest {
   uint32_t block[3];
   uint64_t shared_bytes;
   const unsigned char* args;  // end to end, with no padding
+  const char* kernel;         // its name, for reports
 };
 
 struct KernelEntry {
@@ -84,8 +85,12 @@ struct Call<Kernel, std::index_sequence<I...>, Params...> : Argument<I, Params>.
   void operator()() const { Kernel(Argument<I, Params>::value()...); }
 
   static const char* run(const LaunchRequest* r) {
-    return try_launch({r->grid[0], r->grid[1], r->grid[2]}, {r->block[0], r->block[1], r->block[2]},
-                      r->shared_bytes, Call(r->args));
+    Call call(r->args);
+    return detail::run({r->kernel,
+                        body_of(call),
+                        {r->grid[0], r->grid[1], r->grid[2]},
+                        {r->block[0], r->block[1], r->block[2]},
+                        r->shared_bytes});
   }
 };
 

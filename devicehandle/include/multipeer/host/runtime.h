@@ -2,6 +2,8 @@
 //
 // A block is one OS thread. Its CUDA threads are fibers, which take turns at barriers and in
 // yield(). The blocks of a grid run at once, so they may wait for each other.
+//
+// This is what the device library needs. cuda.h adds the rest of everyday CUDA.
 #pragma once
 
 #include "multipeer/host/block.h"
@@ -30,18 +32,29 @@ inline void yield(uint64_t polls) { detail::Block::current().yield(polls); }
 // so it sleeps only now and then.
 inline void yield() { detail::Block::current().yield(); }
 
-// The shared memory that the launch asked for, aligned to 128 bytes.
+// The shared memory that the launch asked for, aligned to 1,024 bytes.
 inline void* dynamic_shared() { return detail::Block::current().shared(); }
 inline size_t dynamic_shared_bytes() { return detail::Block::current().shared_bytes(); }
 
 namespace detail {
 
-// C++ cannot spell `extern __shared__ T name[]`, so Compile rewrites it to a pointer with this
-// value.
+// C++ cannot spell `extern __shared__ T name[]`, so Compile rewrites it to a reference to this.
 struct DynamicShared {
   template <class T>
-  operator T*() const {
-    return static_cast<T*>(dynamic_shared());
+  operator T&() const {
+    return *static_cast<T*>(dynamic_shared());
+  }
+};
+
+// Compile gives one of these to each loop of a program, and calls next() in each iteration. So a
+// thread that spins lets the rest of its block run.
+struct Loop {
+  unsigned iterations = 0;
+
+  __attribute__((cold, noinline)) static void pass() { Block::pass(); }
+  constexpr bool next() {
+    if (++iterations % 1024 == 0 && !__builtin_is_constant_evaluated()) pass();
+    return true;
   }
 };
 
@@ -51,9 +64,12 @@ struct DynamicShared {
 inline void __syncthreads() { multipeer::host::barrier(0, ~0u, true); }
 inline int __syncthreads_and(int vote) { return multipeer::host::barrier(0, ~0u, vote != 0); }
 inline int __syncthreads_or(int vote) { return !multipeer::host::barrier(0, ~0u, vote == 0); }
+inline int __syncthreads_count(int vote) {
+  multipeer::host::barrier(0, ~0u, vote != 0);
+  return static_cast<int>(multipeer::host::detail::Block::current().true_votes());
+}
 
-// Every thread of the warp that has not returned takes part, so there is no mask but the full one.
 inline void __syncwarp(unsigned mask = ~0u) {
-  multipeer::host::detail::Block::current().require_whole_warp(mask);
+  if (mask != ~0u) return multipeer::host::detail::Block::current().sync_lanes(mask);
   multipeer::host::warp_barrier(true);
 }

@@ -64,6 +64,20 @@ void barriers_skip_lanes_that_returned() {
   CHECK(passed == 64);
 }
 
+// Each half of a warp passes plain data through a barrier of its own.
+void parts_of_a_warp_synchronise() {
+  host::launch(1, 40, 0, [] {
+    __shared__ unsigned words[40];
+    const unsigned mask = threadIdx.x % 2 ? 0xaaaaaaaa : 0x55555555;
+    for (unsigned round = 0; round < 2 + threadIdx.x % 2; round++) {
+      words[threadIdx.x] = round;
+      __syncwarp(mask);
+      CHECK(words[threadIdx.x ^ 2] == round);
+      __syncwarp(mask);
+    }
+  });
+}
+
 // A turn passes backwards through every lane of every block, and carries plain data with it.
 void lanes_and_blocks_wait_for_each_other() {
   constexpr unsigned kBlocks = 8, kLanes = 33;
@@ -90,11 +104,36 @@ void mistakes_are_reported() {
   check_fails("1024", {32, 33}, [] {});
   check_fails("never reach", 64, [] { host::barrier(1 + threadIdx.x % 2, 33, true); });
   check_fails("over 15", 1, [] { host::barrier(16, 1, true); });
-  check_fails("part of a warp", 32, [] { __syncwarp(0xffff); });
+  check_fails("leaves out the thread that makes it, in block (0, 0, 0), thread (0, 2, 0)", {8, 4},
+              [] { __syncwarp(0xffff); });
+  check_fails("never reach, in block (0, 0, 0), thread (32, 0, 0)", 64, [] {
+    if (threadIdx.x / 2 == 16) __syncwarp(threadIdx.x % 2 ? 3 : 7);
+  });
   CHECK(!host::try_launch(1, 16, 0, [] { __syncwarp(0xffff); }));
   check_fails("overflowed", 2, [] {
     volatile char big[140 << 10];
     for (volatile char& c : big) c = 1;
+  });
+}
+
+// Built without Compile, this loop never gives up its turn.
+void endless_turn() {
+  static volatile bool set;
+  host::longest_turn_ms = 20;
+  host::launch(
+      3, 8, 0,
+      [] {
+        while (blockIdx.x == 2 && threadIdx.x == 5 && !set) {
+        }
+      },
+      "spinner");
+}
+
+void wait_for_failed_block() {
+  host::longest_turn_ms = 20;
+  host::launch(2, 2, 0, [] {
+    while (blockIdx.x == 0) host::yield();
+    __syncwarp(1);
   });
 }
 
@@ -125,13 +164,18 @@ void wrong_barrier() {
 
 int main(int argc, char** argv) {
   if (argc > 1) {
-    std::string(argv[1]) == "missing_barrier" ? missing_barrier() : wrong_barrier();
+    const std::string name = argv[1];
+    if (name == "endless_turn") endless_turn();
+    if (name == "wait_for_failed_block") wait_for_failed_block();
+    if (name == "missing_barrier") missing_barrier();
+    if (name == "wrong_barrier") wrong_barrier();
     return 0;
   }
   registers_survive();
   votes_are_counted();
   named_barriers_are_independent();
   barriers_skip_lanes_that_returned();
+  parts_of_a_warp_synchronise();
   lanes_and_blocks_wait_for_each_other();
 #ifndef MULTIPEER_HOST_TSAN  // an overflow is a race
   mistakes_are_reported();

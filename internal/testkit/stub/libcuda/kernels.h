@@ -123,7 +123,8 @@ API cuLaunchKernel(Function* f, unsigned gx, unsigned gy, unsigned gz, unsigned 
       args.insert(args.end(), params[i], params[i] + entry->param_sizes[i]);
     }
     enqueue(stream, [=] {
-      multipeer::host::LaunchRequest request = {{gx, gy, gz}, {bx, by, bz}, shared, args.data()};
+      multipeer::host::LaunchRequest request = {
+          {gx, gy, gz}, {bx, by, bz}, shared, args.data(), entry->name};
       process.mutex.unlock();
       const char* failure = entry->run(&request);
       process.mutex.lock();
