@@ -111,14 +111,18 @@ func (r *Request) decodeBody(block *[BlockBytes]byte, everyAtomic bool) (used in
 		}
 		return 48, nil
 	case r.Op == CompareSwap || r.Op == FetchAdd || everyAtomic && r.Op >= And && r.Op <= Swap:
-		r.Operand, r.Compare = be.Uint64(block[32:]), be.Uint64(block[40:])
-		r.decodeLocal(block[48:])
-		if known := r.Length == atomicBytes || everyAtomic && r.Length == 4; !known || r.Remote%uint64(r.Length) != 0 {
-			return 0, fmt.Errorf("is an atomic on %d bytes at %#x: want an aligned word of %d", r.Length, r.Remote, atomicBytes)
-		}
-		return BlockBytes, nil
+		return BlockBytes, r.decodeAtomic(block, everyAtomic)
 	}
 	return 0, fmt.Errorf("has the unknown opcode %#x", uint8(r.Op))
+}
+
+func (r *Request) decodeAtomic(block *[BlockBytes]byte, everyAtomic bool) error {
+	r.Operand, r.Compare = binary.BigEndian.Uint64(block[32:]), binary.BigEndian.Uint64(block[40:])
+	r.decodeLocal(block[48:])
+	if known := r.Length == atomicBytes || everyAtomic && r.Length == 4; !known || r.Remote%uint64(r.Length) != 0 {
+		return fmt.Errorf("is an atomic on %d bytes at %#x: want an aligned word of %d", r.Length, r.Remote, atomicBytes)
+	}
+	return nil
 }
 
 func (r *Request) decodeLocal(segment []byte) {

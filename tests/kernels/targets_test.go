@@ -6,6 +6,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/multipeer/multipeer/internal/testkit/ranktest"
+	"github.com/multipeer/multipeer/transport"
 )
 
 // targetRoom holds several of a queue's slots under smallRings.
@@ -38,6 +39,30 @@ func TestTargetsInAWindowOfUnevenParts(t *testing.T) {
 			g.run(scenario, seed, 6)
 		}
 		require.NoError(r, g.window.Free(r.Ctx))
+	})
+}
+
+func TestTargetsInAWindowFromAToken(t *testing.T) {
+	source := build(t, "targets.cu")
+	ranktest.Everywhere(t, ranktest.Job{Ranks: 2, Mode: ranktest.Goroutines}, func(r *ranktest.Rank) {
+		const room = 4 << 10
+		g := newRig(r, source, room)
+		lent, err := g.t.RegisterLocal(g.alloc(2*groups*room).Ptr(), 2*groups*room)
+		require.NoError(r, err)
+		token, err := lent.Share()
+		require.NoError(r, err)
+		tokens, err := g.t.AllGather(r.Ctx, token[:])
+		require.NoError(r, err)
+		if r.Rank == 0 {
+			g.window, err = g.t.Open(r.Ctx, transport.Token(tokens[1]))
+			require.NoError(r, err)
+			g.run("through_a_token", 4, 1)
+		}
+		r.Barrier()
+		require.NoError(r, g.t.Withdraw(r.Ctx, token))
+		if r.Barrier(); r.Rank == 0 {
+			g.run("through_a_token", 4, 0)
+		}
 	})
 }
 

@@ -28,7 +28,9 @@ class Target {
  public:
   // It loads one word, the address of the part.
   MULTIPEER_FN Target(const Handle& handle, int rank, const Window& window)
-      : data_{handle, detail::Access::data(window), rank} {
+      : data_{handle, {}, rank} {
+    // nvcc's pass for the host keeps initialisers, but does not know what Access::data returns.
+    data_.window = detail::Access::data(window);
     const detail::HandleData& h = detail::Access::data(handle);
     const detail::WindowData& w = data_.window;
     if (MULTIPEER_LIKELY((h.version == detail::kVersion) & (rank >= 0) & (rank < h.size) &

@@ -245,6 +245,25 @@ SCENARIO(lists) {
   MUST(t.barrier());
 }
 
+// The window is opened from a token of rank 1. It has been withdrawn unless there are rounds.
+LENIENT_SCENARIO(through_a_token) {
+  const mp::Target owner = at(t, 1);
+  const size_t flag = t.in_at(), bytes = 1000;
+  u64 value = 0;
+  if (t.a.rounds == 0) {
+    GIVES(owner.put(t.g, flag, t.out(), bytes), withdrawn);
+    GIVES(owner.get_value(flag, value), withdrawn);
+    GIVES(signal(t, 1, Flag::add(flag)), withdrawn);
+    return;
+  }
+  GIVES(at(t, 0).get_value(flag, value), bad_window);
+  t.fill(t.out(), bytes, t.a.seed);
+  MUST(owner.put_signal(t.g, flag + 8, t.out(), bytes, Flag::add(flag, 5)));
+  t.guard(t.in() + 16, bytes);
+  MUST(owner.get(t.g, t.in() + 16, flag + 8, bytes));
+  EXPECT(t.holds(t.in() + 16, bytes, t.a.seed) && owner.get_value(flag, value) && value == 5);
+}
+
 // No rank writes these words. After the timeout, no call reaches a peer.
 SCENARIO(words_time_out) {
   size_t index;
