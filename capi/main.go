@@ -4,5 +4,8 @@
 //	go build -buildmode=c-shared -tags purego_nvml -o libmultipeer.so ./capi
 package main
 
+// The Python package ships the device library's calls for Triton beside this library.
+//go:generate sh -c "cd ../python/multipeer/triton && ../../../internal/backend/prebuilt/generate.sh calls.cu sm_80"
+
 // main never runs: a shared library needs it only to link.
 func main() {}

@@ -5,6 +5,10 @@ The ranks are processes. Those that share a GPU need MPS.
 
 import functools
 import itertools
+import re
+import runpy
+import tempfile
+from pathlib import Path
 
 import pytest
 from rig import start
@@ -296,7 +300,7 @@ def cupy_kernel(t):
 
 
 def triton_kernel(t):
-    from peer_stores import tell_peers
+    from triton_kernels import tell_peers
 
     t.enable_calls()
     window = t.new_window(RANKS * 128 * 4)
@@ -305,6 +309,45 @@ def triton_kernel(t):
     tell_peers[(RANKS,)](torch.tensor(parts), t.rank, COUNT=128)
     t.world.barrier()
     same(t, got, torch.arange(RANKS * 128).int().view(RANKS, 128), "stores from the peers")
+
+
+def triton_calls(t):
+    from triton_kernels import add_rows, fetch_row
+
+    from multipeer.triton import handle
+
+    count = 1 << 12
+    window = t.new_window(16 + RANKS * count * 4)
+    flags = torch.from_dlpack(window.array("int64", 2))
+    rows = torch.from_dlpack(window.array("int32", offset=16))
+    mine, sums = torch.zeros(2, RANKS, count, dtype=torch.int32)
+    handles, at = (handle(t.world), handle(window)), torch.arange(count).int()
+    add_rows[(RANKS,)](*handles, rows, flags, mine, sums, t.rank, RANKS, count, num_warps=32)
+    same(t, sums, (at * 6 + RANKS * t.rank).expand_as(sums), "sums of the rows that came")
+    fetch_row[(1,)](*handles, rows, flags[1:], mine, t.rank, RANKS, count)
+    same(t, mine[0], 2 * (at - (t.rank + 1) % RANKS), "the next rank's row")
+    assert flags.tolist() == [RANKS, -((t.rank - 1) % RANKS) - 1]
+
+
+def triton_example(t):
+    manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as file:  # Triton reads a kernel's file
+        file.write(re.findall(r"### Triton.*?```python(.*?)```", manual, re.DOTALL)[0])
+        file.flush()
+        words = runpy.run_path(file.name, {"t": t})["words"]
+    same(t, words, torch.tensor([RANKS, *range(RANKS)]), "the ranks' greetings")
+
+
+def triton_deadline(_):
+    from triton_kernels import wait_in_vain
+
+    from multipeer.triton import handle
+
+    flag, ok = torch.tensor([0]), torch.tensor([1]).int()
+    t = multipeer.Transport.from_process_group(on_failure="raise", wait_timeout=0.5)
+    with pytest.raises(multipeer.FaultError, match=r"timed out .*wanted 5, saw 0"), t:
+        wait_in_vain[(1,)](handle(t.world), flag, ok)
+    assert ok.item() == 0
 
 
 def pooled_cache(t):
@@ -366,3 +409,15 @@ def test_a_cupy_array_is_ordered_on_its_own_stream(gpu, job):
 def test_a_triton_kernel_takes_peer_pointers(gpu, job):
     need("triton")
     job(triton_kernel)
+
+
+@both_paths
+@pytest.mark.parametrize("body", [triton_calls, triton_example])
+def test_a_triton_kernel_makes_calls(gpu, job, body, transport):
+    need("triton")
+    job(body, transport)
+
+
+def test_a_triton_kernels_wait_has_a_deadline(gpu, job):
+    need("triton")
+    job(triton_deadline)
