@@ -1,5 +1,6 @@
 """A failure is raised as one, and closing hides none."""
 
+import signal
 import subprocess
 import threading
 
@@ -92,6 +93,20 @@ def test_the_interpreter_ends_with_a_failure_that_nothing_has_raised():
     with start(program, stderr=subprocess.PIPE) as process:
         printed, errors = process.communicate(timeout=PATIENCE)
     assert (process.returncode, printed) == (1, "buffered\n") and "closing the transport" in errors
+
+
+def test_a_crash_names_its_kernel(tmp_path):
+    program = """
+        import faulthandler, multipeer
+        faulthandler.enable()
+        t = multipeer.Transport.from_all_gather(0, 1, lambda x: [x], device_kind="host")
+        source = 'extern "C" __global__ void wild(int* p) { if (blockIdx.x) *p = 1; }'
+        t.compile(source).kernel("wild").launch(2, 1, 16)
+    """
+    with start(program, stderr=subprocess.PIPE, cwd=tmp_path) as process:
+        errors = process.communicate(timeout=PATIENCE)[1]
+    assert "kernel wild crashed in block (1, 0, 0), thread (0, 0, 0)" in errors
+    assert process.returncode == -signal.SIGSEGV
 
 
 def test_refuses_an_unknown_way_to_fail():

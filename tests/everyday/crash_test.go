@@ -53,6 +53,8 @@ func launch(t *testing.T, name string, threads int) {
 
 func TestAGridSynchronises(t *testing.T) { launch(t, "meets", 40) }
 
+var nowhere *int
+
 func TestACrashNamesItsKernel(t *testing.T) {
 	if name, alone := strings.CutSuffix(os.Getenv("CRASH_KERNEL"), " alone"); name != "" {
 		launch(t, "fine", 1) // the handler must outlast the first library
@@ -61,7 +63,7 @@ func TestACrashNamesItsKernel(t *testing.T) {
 	}
 	t.Parallel()
 	launch(t, "fine", 1)
-	assert.Panics(t, func() { t.Log(*(*int)(nil)) }, "Go still gets its own faults")
+	assert.Panics(t, func() { t.Log(*nowhere) }, "Go still gets its own faults")
 
 	const where = " crashed in block (2, 0, 0), thread (39, 0, 0): "
 	cases := map[string]string{
@@ -78,7 +80,7 @@ func TestACrashNamesItsKernel(t *testing.T) {
 		cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
 		cmd.Dir, cmd.Env = t.TempDir(), append(os.Environ(), "CRASH_KERNEL="+name)
 		out, err := cmd.CombinedOutput()
-		assert.Error(t, err, name)
+		require.Error(t, err, name)
 		assert.Contains(t, string(out), "multipeer: kernel "+want)
 	}
 }

@@ -88,7 +88,7 @@ func run(t *testing.T, dev *device.Device, seed uint64) (results []result) {
 		binary.LittleEndian.PutUint64(seeds.Bytes()[8*i:], random.Uint64())
 	}
 	size := binary.Size(row{})
-	for _, name := range strings.Fields("integers rounding maths fp16 bfloat16 fp8 atomics warps groups waits") {
+	for name := range strings.FieldsSeq("integers rounding maths fp16 bfloat16 fp8 atomics warps groups waits") {
 		shape := device.LaunchConfig{Grid: device.Dim3{X: 4}, Block: device.Dim3{X: 256}, SharedMemory: 2048}
 		if name == "warps" {
 			shape.Grid, shape.Block = device.Dim3{X: 3, Y: 4}, device.Dim3{X: 5, Y: 7, Z: 2}
@@ -135,12 +135,12 @@ func TestTheHostAgreesWithTheGPU(t *testing.T) {
 	}
 }
 
-// The results are those of an H200.
+// The results are those of an H200. After a change to the kernels, record them again with -record.
 func TestTheHostAgreesWithRecordedResults(t *testing.T) {
 	testenv.FullRunOnly(t)
 	t.Parallel()
 	got, lines := run(t, devicetest.Host(t), 0), strings.Split(strings.TrimSpace(recorded), "\n")
-	require.Equal(t, len(lines), len(got), "record the results again, on a GPU")
+	require.Len(t, got, len(lines), "record the results again, on a GPU")
 	for i, r := range got {
 		_, want, _ := strings.Cut(lines[i], "\t")
 		if r.exact() {

@@ -19,6 +19,8 @@ import (
 var program = driver.Source{
 	Name: "program.cu",
 	Text: `
+		#include <cassert>
+		#include <cfloat>
 		#include <cstddef>
 		#include <cstdint>
 		#include <cstring>
@@ -27,9 +29,9 @@ var program = driver.Source{
 		#include <stdio.h>
 		#include <string.h>
 		#include "lib/own.cuh"
-		static_assert(sizeof(std::uint64_t) == 8 && sizeof(std::size_t) == 8 && INT32_MIN < 0);
+		static_assert(sizeof(std::uint64_t) == 8 && sizeof(std::size_t) == 8 && INT32_MIN < 0 && 1 + FLT_EPSILON > 1);
 		extern "C" __global__ void second(float* p) { std::memset(p, 0, 4); *p = helper(sqrtf(p[1])); }
-		extern "C" __global__ void FIRST() { printf("x"); }`,
+		extern "C" __global__ void FIRST() { assert(FLT_MAX < INFINITY); printf("%f", M_PI * NAN); }`,
 	Headers: []driver.File{{Name: "lib/own.cuh", Text: "__device__ __noinline__ float helper(float x) { return x * x; }"}},
 	Defines: []string{"FIRST=first"},
 }

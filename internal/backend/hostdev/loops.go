@@ -18,6 +18,14 @@ var (
 	libraryMarker = regexp.MustCompile(`^# \d+ "(include/multipeer/|.*"( \d)* 3)`)
 )
 
+// isOwn tells whether the text after a token or a preprocessor's line is the program's own.
+func isOwn(piece string, before bool) bool {
+	if piece[0] != '#' || !lineMarker.MatchString(piece) {
+		return before
+	}
+	return !libraryMarker.MatchString(piece)
+}
+
 // shareLoops makes each loop of a preprocessed program give the block's other threads a turn now and then. Nothing
 // else would end a spin on a word that one of them is yet to set.
 func shareLoops(text string) string {
@@ -42,9 +50,7 @@ func shareLoops(text string) string {
 	}
 	for rest := text; rest != ""; {
 		token, after := nextToken(rest)
-		if line := rest[:len(rest)-len(after)]; line[0] == '#' && lineMarker.MatchString(line) {
-			own = !libraryMarker.MatchString(line)
-		}
+		own = isOwn(rest[:len(rest)-len(after)], own)
 		if rest = after; token == "" {
 			continue
 		}
@@ -65,10 +71,11 @@ func shareLoops(text string) string {
 			}
 		case token == "while" && inner.dos > 0 && (previous == ";" || previous == "}"):
 			inner.dos--
-		case own && (token == "while" || token == "for"):
+		case !own:
+		case token == "while", token == "for":
 			insert(end, beforeLoop)
 			head = true
-		case own && token == "goto" && previous != "asm" && previous != "volatile":
+		case token == "goto" && previous != "asm" && previous != "volatile":
 			insert(end, beforeGoto)
 		}
 		previous, end = token, next

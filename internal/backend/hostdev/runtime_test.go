@@ -55,9 +55,9 @@ func firstComplaint(t *testing.T, command ...string) string {
 	require.NoError(t, err)
 	require.NoError(t, cmd.Start())
 	line, err := bufio.NewReader(stderr).ReadString('\n')
-	assert.NoError(t, err)
 	cancel()
-	assert.Error(t, cmd.Wait())
+	require.Error(t, cmd.Wait())
+	require.NoError(t, err)
 	return line
 }
 
