@@ -113,7 +113,7 @@ class Multipeer:
 
 @dataclass
 class Bar:
-    """Our figure beside a peer's. In microseconds less is better; in any other unit, more."""
+    """Our figure beside a peer's. In microseconds and registers less is better; else more."""
 
     work: str
     unit: str
@@ -122,9 +122,12 @@ class Bar:
     theirs: float
     ratio: float
 
+    def less_is_better(self) -> bool:
+        return self.unit in ("us", "registers")
+
     def met(self, slack: float = SLACK) -> bool:
         limit = self.ratio * self.theirs
-        if self.unit == "us":
+        if self.less_is_better():
             return self.ours <= limit * (1 + slack)
         return self.ours >= limit * (1 - slack)
 
@@ -182,7 +185,7 @@ def report(bars: Sequence[Bar]) -> None:
     print("| work | unit | multipeer | beside | its figure | ratio | bar | |")
     print("|---|---|--:|---|--:|--:|--:|---|")
     for b in bars:
-        bound = "≤" if b.unit == "us" else "≥"
+        bound = "≤" if b.less_is_better() else "≥"
         digits = 2 if b.theirs < 20 or b.ours < 20 else 0
         print(
             f"| {b.work} | {b.unit} | {b.ours:.{digits}f} | {b.peer} | {b.theirs:.{digits}f} "

@@ -27,17 +27,20 @@ def add_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nvshmem", type=Path, help="a folder that keeps NVSHMEM's programs")
 
 
-def program(folder: Path, name: str) -> str:
-    """Returns the path of a program, which it builds unless the folder has it."""
-    path = folder.resolve() / name
+def program(folder: Path, name: str, ours: Path | None = None) -> str:
+    """Returns the path of a program, which it builds unless the folder has it. With `ours`, a
+    prefix of multipeer, it is built against that."""
+    path = folder.resolve() / (f"{name}-on-multipeer" if ours else name)
     if path.exists():
         return str(path)
     folder.mkdir(parents=True, exist_ok=True)
+    library = ours.resolve() / "lib/multipeer/nvshmem" if ours else home()
+    host = "libmultipeer_nvshmem.so.1" if ours else "libnvshmem_host.so.3"
     # A block of 1,024 threads has 64 registers for each, in the functions that it calls too.
     output(
         ["nvcc", "-std=c++17", "-O3", "-rdc=true", "-arch=native", "-maxrregcount=64"]
-        + ["-o", str(path), f"{HERE}/{name}.cu", f"-I{home()}/include", f"-L{home()}/lib"]
-        + ["-lnvshmem_device", "-l:libnvshmem_host.so.3", "-lcuda"]
+        + ["-o", str(path), f"{HERE}/{name}.cu", f"-I{library}/include", f"-L{library}/lib"]
+        + ["-lnvshmem_device", f"-l:{host}", "-lcuda", f"-Xlinker=-rpath,{library}/lib"]
         + [*mpi_flags("compile"), *mpi_flags("link")]
     )
     return str(path)

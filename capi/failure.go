@@ -1,6 +1,7 @@
-//go:build cgo
-
 package main
+
+// #include "bridge.h"
+import "C"
 
 import (
 	"context"
@@ -38,6 +39,27 @@ func noteReported(err error) {
 		default:
 		}
 	}
+}
+
+//export mp_transport_await_failure
+func mp_transport_await_failure(handle C.mp_context, t C.mp_transport) C.mp_result {
+	return resultFor(recoverPanic(func() error {
+		ctx, r := contextOf(handle), transports.get(t)
+		select {
+		case <-r.Done():
+			return r.Err()
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}))
+}
+
+//export mp_transport_exit
+func mp_transport_exit(t C.mp_transport, status C.int) C.mp_result {
+	return guard(func() error {
+		transports.get(t).Exit(int(status))
+		return nil
+	})
 }
 
 // closeAndReport closes the transport. A failure that the program has not yet been given is returned as

@@ -42,19 +42,27 @@ func refuse(format string, args ...any) {
 // guard runs the body of an exported function, and leaves its error with the calling thread.
 func guard(body func() error) C.mp_result {
 	err := recoverPanic(body)
+	if _, ok := errors.AsType[*transport.Fault](err); ok {
+		// A caller that cancels, as Python does on Ctrl-C, may not read the error.
+		if resultOf(err) != C.MP_CANCELED {
+			noteReported(err)
+		}
+	} else if fault, ok := errors.AsType[*transport.SpaceFault](err); ok {
+		fault.Acknowledge()
+	}
+	return resultFor(err)
+}
+
+// resultFor leaves an error with the calling thread, and returns its result.
+func resultFor(err error) C.mp_result {
 	if err == nil {
 		return C.MP_OK
 	}
 	rank, result := -1, resultOf(err)
 	if fault, ok := errors.AsType[*transport.Fault](err); ok {
 		rank = fault.Rank
-		// A caller that cancels, as Python does on Ctrl-C, may not read the error.
-		if result != C.MP_CANCELED {
-			noteReported(err)
-		}
 	} else if fault, ok := errors.AsType[*transport.SpaceFault](err); ok {
 		rank = fault.Rank
-		fault.Acknowledge()
 	}
 	C.bridge_set_error(result, C.CString(err.Error()), C.int(rank))
 	return result

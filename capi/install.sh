@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds libmultipeer.so, and installs it under PREFIX with its headers, a CMake package, a
-# pkg-config file and NCCL's API. The prefix can be moved afterwards. Needs Go and g++.
+# pkg-config file, and NCCL's and NVSHMEM's APIs. The prefix can be moved afterwards. Needs Go and g++.
 set -euo pipefail
 
 if (($# != 1)) || [[ -z $1 || $1 == -* ]]; then
@@ -54,5 +54,7 @@ configure() {
 configure multipeer.pc lib/pkgconfig
 configure multipeer-config.cmake lib/cmake/multipeer
 configure multipeer-config-version.cmake lib/cmake/multipeer
+
+bash ../compat/nvshmem/install.sh "$prefix"
 
 echo "Installed multipeer $version in $prefix"

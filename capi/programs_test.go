@@ -24,6 +24,8 @@ func TestProgramsOfAServer(t *testing.T) {
 		}
 	}
 
+	t.Run("NVSHMEM's API", r.testNVSHMEM)
+
 	// The stub driver itself fails the test for a leak.
 	t.Run("allocator", func(t *testing.T) {
 		process := stub.Start(t, stub.NVL72(1)).Process(0)

@@ -27,6 +27,7 @@ class BuildWithLibrary(build_py):  # type: ignore[misc]
         shutil.rmtree(prefix, ignore_errors=True)
         subprocess.run(["bash", REPOSITORY / "capi/install.sh", prefix], check=True)
         shutil.copy(REPOSITORY / "LICENSE", prefix)
+        shutil.rmtree(prefix / "lib/multipeer/nvshmem")  # it is for building programs
         for link in filter(Path.is_symlink, list(prefix.glob("lib/**/*"))):
             link.unlink()  # a wheel would hold a copy
         shutil.rmtree(prefix / "lib/pkgconfig")  # it needs one of those links

@@ -14,7 +14,7 @@ cd "$(dirname "$0")/.."
 
 # The tests run side by side, and take turns on the GPU. Each benchmark then has it alone.
 tests=(go python frameworks python_without_mps)
-parts=("${tests[@]}" mapped collectives calls steps network plugin)
+parts=("${tests[@]}" mapped collectives calls steps network plugin nvshmem)
 shares=6
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -101,6 +101,16 @@ part_calls() { python3 benchmarks/calls.py; }
 part_steps() { python3 benchmarks/frameworks.py; }
 part_network() { python3 benchmarks/network.py "$work/multipeer"; }
 part_plugin() { python3 benchmarks/plugin.py "$work/site/multipeer/native"; }
+
+part_nvshmem() {
+  local p2p home=$work/site/multipeer/native/lib/multipeer/nvshmem
+  nvcc -std=c++17 -arch=native -o "$work/nvshmem_api" compat/nvshmem/testdata/api.cu -I "$home/include" -L "$home/lib" \
+    -lnvshmem_host -Xlinker=-rpath,"$home/lib" || return
+  for p2p in on off; do
+    MULTIPEER_P2P=$p2p with_mps "$work/multipeer" run -n 3 -- "$work/nvshmem_api" all || return
+  done
+  python3 benchmarks/nvshmem_api.py "$work/site/multipeer/native" --nvshmem "$work/nvshmem"
+}
 
 run_part() {
   local start=$SECONDS status=0

@@ -79,9 +79,29 @@ test_cmake() {
     -DCMAKE_CUDA_FLAGS='-Werror all-warnings'
 }
 
+# NVSHMEM's API runs on the host device under both kinds of MPI. For a GPU it is only built.
+test_nvshmem() {
+  local flags ring=repository/compat/nvshmem/testdata/ring home=$work/prefix/lib/multipeer/nvshmem
+  read -ra flags < <(PKG_CONFIG_PATH=$work/prefix/lib/pkgconfig pkg-config --cflags --libs multipeer-nvshmem)
+  flags+=(-std=c++17 -DMULTIPEER_HOST_DEVICE -DOMPI_SKIP_MPICXX "-Wl,-rpath,$home/lib")
+  mpicxx.openmpi -o ring-openmpi -x c++ "$ring/ring.cu" "${flags[@]}"
+  "${mpirun[@]}" ./ring-openmpi
+  mpicxx.mpich -o ring-mpich -x c++ "$ring/ring.cu" "${flags[@]}"
+  timeout 120 mpiexec.hydra -launcher fork -iface lo -n 3 ./ring-mpich
+
+  local configure=(cmake -S "$ring" -B ring -DMPI_CXX_COMPILER=mpicxx.openmpi -DCMAKE_PREFIX_PATH="$work/prefix")
+  "${configure[@]}" &>unasked.log || true
+  if grep "NVSHMEM_DIR.*$work" ring/CMakeCache.txt; then
+    echo "CMake has found our NVSHMEM without being told to." >&2
+    return 1
+  fi
+  "${configure[@]}" -U NVSHMEM_DIR -DNVSHMEM_ROOT="$home" >/dev/null
+  cmake --build ring >/dev/null
+}
+
 snapshot
 cd "$work"
-for step in install_python install_c test_c test_python test_cmake; do
+for step in install_python install_c test_c test_python test_cmake test_nvshmem; do
   echo "-- $step, at $SECONDS s"
   "$step"
 done

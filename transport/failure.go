@@ -52,6 +52,10 @@ func (t *MultiPeerTransport) Err() error { return t.health.Err() }
 // Done returns a channel that is closed when the transport fails or is closed.
 func (t *MultiPeerTransport) Done() <-chan struct{} { return t.health.Life().Done() }
 
+// Exit ends the process with this status. Under [EndProcess], a client of MPS first stops the program's threads and
+// ends the waits of its kernels, because a client that exits while a kernel runs can harm the others.
+func (t *MultiPeerTransport) Exit(status int) { t.health.Exit(status) }
+
 // Acknowledge says that the program has been given the transport's failure. Under [EndProcess], failed
 // calls then stop holding their streams, for good, and the process goes on. It does nothing to a transport
 // that has not failed.

@@ -134,6 +134,9 @@ mp_result mp_bootstrap_join(mp_context context, const mp_unique_id* id, int rank
 
 int mp_bootstrap_rank(mp_bootstrap bootstrap);
 int mp_bootstrap_size(mp_bootstrap bootstrap);
+// Collective: fills `all` with every rank's `bytes`, in the order of ranks.
+mp_result mp_bootstrap_all_gather(mp_context context, mp_bootstrap bootstrap, const void* mine,
+                                  void* all, size_t bytes);
 mp_result mp_bootstrap_close(mp_bootstrap bootstrap);
 
 // ---- Transports
@@ -178,6 +181,11 @@ mp_result mp_transport_close(mp_transport transport);
 
 // MP_OK while the transport works. A kernel's failed wait shows here once that kernel has ended.
 mp_result mp_transport_err(mp_transport transport);
+// Waits until the transport fails or is closed, and returns why. It releases no held stream.
+mp_result mp_transport_await_failure(mp_context context, mp_transport transport);
+// Ends the process at once, with no exit handlers. Under MP_END_PROCESS and MPS it first stops the
+// program's threads and ends the waits of its kernels. It returns only if the transport is closed.
+mp_result mp_transport_exit(mp_transport transport, int status);
 // Fails the transport on all ranks, with this one at fault.
 mp_result mp_transport_abort(mp_transport transport, const char* reason);
 // What the rank's kernels wait for, and its counters, as JSON that you free(). It never waits.
@@ -225,6 +233,9 @@ int mp_transport_connected(mp_transport transport, int peer);
 
 // Collective, between hosts: it waits for no kernel.
 mp_result mp_transport_barrier(mp_context context, mp_transport transport);
+// The same, and it fills `all` with every rank's `bytes`, in the order of ranks.
+mp_result mp_transport_all_gather(mp_context context, mp_transport transport, const void* mine,
+                                  void* all, size_t bytes);
 
 // Copies between the host and the device that are complete on return and wait for no kernel.
 mp_result mp_device_read(mp_transport transport, void* dst, const void* src, size_t bytes);

@@ -38,7 +38,8 @@ type Monitor struct {
 	// Calls are the host calls that may be waiting, for [Monitor.State].
 	Calls waits.Calls
 
-	plane *control.Plane
+	plane  *control.Plane
+	exiter *exiter // or nil
 
 	life       context.Context // ends at a failure or at Close; its cause is the transport's error
 	end        context.CancelCauseFunc

@@ -45,12 +45,18 @@ func (m *Monitor) BeginBlockingCall() (end func()) {
 
 // StartWatchdog makes the process end if a call stays held for the grace period. It must follow AttachKernels.
 func (m *Monitor) StartWatchdog(info device.Info, gracePeriod time.Duration) {
-	exit := func() { os.Exit(exitStatus) }
 	if mayBeMPSClient(info) {
-		exiter := newExiter()
-		exit = func() { exiter.exit(exitStatus, livePages.lockAndListEndWords(), kernelExitTime) }
+		m.exiter = newExiter()
 	}
-	m.goroutines.Go(func() { m.watchdog(gracePeriod, exit) })
+	m.goroutines.Go(func() { m.watchdog(gracePeriod, func() { m.Exit(exitStatus) }) })
+}
+
+// Exit ends the process. A client of MPS that has a watchdog ends its kernels first.
+func (m *Monitor) Exit(status int) {
+	if m.exiter != nil {
+		m.exiter.exit(status, livePages.lockAndListEndWords(), kernelExitTime)
+	}
+	os.Exit(status)
 }
 
 // mayBeMPSClient is also true for drivers before CUDA 12.3, which do not tell.

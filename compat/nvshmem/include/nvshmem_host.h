@@ -1,0 +1,4 @@
+// nvshmem.h has the whole API.
+#pragma once
+
+#include "nvshmem.h"
