@@ -152,7 +152,9 @@ func (s *Stream) Replay(g *Graph) error {
 			}
 		}
 		defer s.dev.watches().Mark(s, g.scopes...)
-		return s.queueInOrder(g.claims, func() error { return s.drv().Replay(g.graph) })
+		return s.queueInOrder(g.claims, func() error {
+			return s.queueChecked(s.dev.checkers(), "a graph", func() error { return s.drv().Replay(g.graph) })
+		})
 	})
 }
 

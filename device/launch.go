@@ -94,6 +94,9 @@ func (p *Prepared) prepare(c LaunchConfig, args []any) (err error) {
 	}
 	p.args.use(c.Uses...)
 	l.Args, l.Sizes = p.args.bytes, p.args.sizes
+	for _, checker := range p.stream.dev.checkers() {
+		checker.Sign("kernel "+k.name, l.Args, l.Sizes)
+	}
 	p.needs = slices.Concat(p.args.buffers, p.args.checks, []*core.Resource{k.module})
 	if err := k.checkArgs(args, l.Sizes); err != nil || !c.Resident {
 		return err
@@ -110,6 +113,12 @@ func (p *Prepared) Launch() error {
 func (p *Prepared) queue() error {
 	s, a, l := p.stream, p.args, p.launch
 	launch := func() error { return s.drv().Launch(p.kernel.drv(), l) }
+	checking := len(s.dev.checkers()) > 0
+	if checking {
+		if err := a.checkAlive(); err != nil {
+			return err
+		}
+	}
 	if s.captured != nil {
 		err := launch()
 		if err == nil {
@@ -129,8 +138,13 @@ func (p *Prepared) queue() error {
 		}
 	}
 	defer s.dev.watches().Mark(s, a.scopes...)
+	if checking {
+		return s.queueInOrder(a.claims, func() error { return s.queueChecked(s.dev.checkers(), "kernel "+p.kernel.name, p.launchNow) })
+	}
 	return s.queueInOrder(a.claims, launch)
 }
+
+func (p *Prepared) launchNow() error { return p.stream.drv().Launch(p.kernel.drv(), p.launch) }
 
 func (d Dim3) check(what string, limit Dim3) ([3]uint32, error) {
 	if d.X < 1 || d.X > limit.X || d.Y < 0 || d.Y > limit.Y || d.Z < 0 || d.Z > limit.Z {

@@ -53,6 +53,7 @@ func (d *Device) Load(image []byte) (*Module, error) {
 // cached on disk, and ranks that compile the same program together do the work once.
 func (d *Device) Compile(ctx context.Context, src Source) (*Module, error) {
 	src.Name = cmp.Or(src.Name, "kernel.cu")
+	src.Defines = d.withCheckMacro(src.Defines)
 	m, err := d.newModule(func(drv driver.Device) (driver.Module, error) {
 		resolved, err := src.resolve()
 		if err = cmp.Or(err, context.Cause(ctx)); err != nil {

@@ -36,6 +36,11 @@ const maxCloseTimeout = 10 * time.Second
 func (t *MultiPeerTransport) Close() error {
 	defer nvtx.Range("Close")()
 	t.closeOnce.Do(func() {
+		if t.checker != nil {
+			sweeping, cancel := context.WithTimeout(context.Background(), t.closeTimeout/4)
+			defer cancel()
+			t.checker.Stop(sweeping)
+		}
 		t.health.BeginClose()
 		timeout := t.closeTimeout
 		go func() {
@@ -112,6 +117,9 @@ func (t *MultiPeerTransport) release(timeout time.Duration) error {
 // freeMemory is the last step of release.
 func (t *MultiPeerTransport) freeMemory() error {
 	var errs []error
+	if t.checker != nil {
+		errs = append(errs, t.checker.Close())
+	}
 	if t.heap != nil {
 		errs = append(errs, t.heap.Close())
 	}

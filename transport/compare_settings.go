@@ -17,6 +17,7 @@ type rankSettings struct {
 	Shape  layout.Shape `json:"shape"`
 	Host   string       `json:"host"`
 	Queued bool         `json:"queue_mapped,omitempty"`
+	Check  bool         `json:"check,omitempty"`
 }
 
 // commonSettings are those in which all ranks must agree.
@@ -45,6 +46,7 @@ func compareSettings(ctx context.Context, job *subtransport.Job, config *Config,
 		Layout: layout.Version,
 		Shape:  job.Shape,
 		Queued: config.QueueMapped,
+		Check:  config.Check,
 		Host:   cmp.Or(config.Topology.HostID, job.System.Files.BootID()),
 	}
 	all, err := control.Gather(ctx, job.Plane, "check settings", mine, configErr)
@@ -56,7 +58,10 @@ func compareSettings(ctx context.Context, job *subtransport.Job, config *Config,
 			return 0, setting.explain(err)
 		}
 	}
-	if err := control.AllSame(all, "Config.QueueMapped", func(g *rankSettings) bool { return g.Queued }); err != nil {
+	if err := cmp.Or(
+		control.AllSame(all, "Config.QueueMapped", func(g *rankSettings) bool { return g.Queued }),
+		control.AllSame(all, "Config.Check or MULTIPEER_CHECK", func(g *rankSettings) bool { return g.Check }),
+	); err != nil {
 		return 0, sameValue(err)
 	}
 	for _, g := range all[:job.Rank] {

@@ -84,6 +84,9 @@ type Config struct {
 	WaitTimeout time.Duration
 	// OnFailure is [ReturnError] by default. Ranks may differ in it.
 	OnFailure OnFailure
+	// Check turns the checking mode on, which finds mistakes in kernels and makes them much slower. It must be
+	// equal on all ranks. MULTIPEER_CHECK.
+	Check bool
 
 	// Topology holds this rank's wishes for the plan.
 	Topology topology.Settings
@@ -99,7 +102,7 @@ type Config struct {
 // resolved returns c with every default filled in. The timeouts and the logger are usable even with
 // an error, because the rank must still meet the others to tell them of it.
 func (c Config) resolved(size int) (Config, error) {
-	var errs [9]error
+	var errs [10]error
 	if c.Logger == nil {
 		c.Logger, errs[0] = env.Logger()
 	}
@@ -120,6 +123,9 @@ func (c Config) resolved(size int) (Config, error) {
 	_, errs[7] = c.TCP.WithEnv() // its defaults depend on the other ranks
 	if c.OnFailure != ReturnError && c.OnFailure != EndProcess {
 		errs[8] = fmt.Errorf("its Config has the OnFailure %d: use ReturnError or EndProcess", c.OnFailure)
+	}
+	if !c.Check {
+		c.Check, errs[9] = env.Check.Bool(false)
 	}
 	if c.Device != nil && (c.GPU != "" || c.DeviceKind != "") {
 		return c, errors.New("its Config has a Device, and a GPU or DeviceKind too; give one or the other")

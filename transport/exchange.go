@@ -11,6 +11,7 @@ import (
 	"github.com/multipeer/multipeer/internal/backend/core"
 	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/internal/errmsg"
+	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/internal/subtransport"
 	"github.com/multipeer/multipeer/topology"
 	"github.com/multipeer/multipeer/transport/internal/heap"
@@ -82,9 +83,16 @@ func (t *MultiPeerTransport) openParts(v *view) (err error) {
 	if t.lifetimes, err = core.Of(t.job.Device).NewLifetimes(lifetimeAt); err != nil {
 		return fmt.Errorf("cannot allocate the table of lifetimes: %w", err)
 	}
-	t.heap = heap.New(&t.job, t.mapper, t.links)
+	gapBytes := 0
+	if t.checker != nil {
+		if err := t.checker.Start(v.handle); err != nil {
+			return fmt.Errorf("cannot start the checking mode: %w", err)
+		}
+		gapBytes = layout.GapBytes
+	}
+	t.heap = heap.New(&t.job, t.mapper, t.links, gapBytes)
 	t.stopTokens = t.heap.Serve()
-	t.windows.open(t.heap, t.links, t.lifetimes, v.handle.State)
+	t.windows.open(t.heap, t.links, t.lifetimes, t.checker, v.handle.State)
 	return t.teams.open(t.lifetimes)
 }
 

@@ -19,6 +19,7 @@ import (
 	"github.com/multipeer/multipeer/internal/subtransport"
 	"github.com/multipeer/multipeer/internal/waits"
 	"github.com/multipeer/multipeer/topology"
+	"github.com/multipeer/multipeer/transport/internal/checking"
 	"github.com/multipeer/multipeer/transport/internal/grow"
 	"github.com/multipeer/multipeer/transport/internal/health"
 	"github.com/multipeer/multipeer/transport/internal/heap"
@@ -41,7 +42,8 @@ type MultiPeerTransport struct {
 	spaces      *spaceSet
 	inspector   *inspector
 	world       *Team
-	stopAnswers func() // see offerWaits
+	checker     *checking.Checker // nil unless Config.Check
+	stopAnswers func()            // see offerWaits
 
 	// Exchange makes these, and the sequencer guards them. After a failed Exchange only some exist.
 	connectors []subtransport.Connector // best first
@@ -173,6 +175,9 @@ func (t *MultiPeerTransport) openDevice(ctx context.Context, localRank int) (_ t
 			return topology.Facts{}, fmt.Errorf("cannot open its device: %w", err)
 		}
 		t.deviceOwners = new(deviceOwners)
+	}
+	if t.config.Check {
+		t.checker = checking.New(&t.job, t.config.OnFailure == EndProcess)
 	}
 	if err := t.health.AllocPage(t.job.Device); err != nil {
 		return topology.Facts{}, err

@@ -14,6 +14,7 @@ import (
 	"github.com/multipeer/multipeer/internal/errmsg"
 	"github.com/multipeer/multipeer/internal/subtransport"
 	"github.com/multipeer/multipeer/internal/waits"
+	"github.com/multipeer/multipeer/transport/internal/checking"
 	"github.com/multipeer/multipeer/transport/internal/health"
 	"github.com/multipeer/multipeer/transport/internal/heap"
 	"github.com/multipeer/multipeer/transport/internal/links"
@@ -30,7 +31,8 @@ type windowSet struct {
 	heap      *heap.Heap
 	links     *links.Set
 	lifetimes *core.Lifetimes
-	owner     uint64 // the address of the rank's state, by which kernels refuse another transport's windows
+	checker   *checking.Checker // nil outside the checking mode, where no block has gaps
+	owner     uint64            // the address of the rank's state, by which kernels refuse another transport's windows
 
 	alone sync.RWMutex // held for reading by each call that is not collective, so that Close can wait for them
 
@@ -46,8 +48,8 @@ func newWindowSet(job *subtransport.Job, health *health.Monitor, view *currentVi
 	return &windowSet{job: job, health: health, view: view, live: map[*Window]struct{}{}}
 }
 
-func (s *windowSet) open(heap *heap.Heap, links *links.Set, lifetimes *core.Lifetimes, owner uint64) {
-	s.heap, s.links, s.lifetimes, s.owner = heap, links, lifetimes, owner
+func (s *windowSet) open(heap *heap.Heap, links *links.Set, lifetimes *core.Lifetimes, checker *checking.Checker, owner uint64) {
+	s.heap, s.links, s.lifetimes, s.checker, s.owner = heap, links, lifetimes, checker, owner
 }
 
 // addWindow is a collective call of the team. It makes a window of the block that alloc returns.
@@ -60,7 +62,11 @@ func (tm *Team) addWindow(ctx context.Context, alloc func(context.Context, *heap
 		if !s.view.Load().exchanged {
 			return ErrNotExchanged
 		}
-		block, err := alloc(ctx, s.heap, heap.Group{Party: members, Ranks: tm.members})
+		g := heap.Group{Party: members, Ranks: tm.members}
+		block, err := alloc(ctx, s.heap, g)
+		if err == nil {
+			err = s.watchGaps(ctx, g, block)
+		}
 		if err != nil {
 			return err
 		}
@@ -116,12 +122,12 @@ func (s *windowSet) free(ctx context.Context, w *Window) error {
 			return err
 		}
 		// No rank may reuse the memory while a NIC still stores into it, or a graph on another rank can reach it.
-		err := errors.Join(w.whole.block.Settle(ctx), core.Of(w.whole.lifetime).End())
+		err := errors.Join(w.whole.block.Settle(ctx), s.unwatchGaps(ctx, g, w.whole.block), core.Of(w.whole.lifetime).End())
 		if err := g.Agree(ctx, "mark a window as freed", err); err != nil {
 			return err
 		}
 		s.forget(w)
-		return s.heap.Free(ctx, g, w.whole.block)
+		return s.giveBack(ctx, g, w.whole.block)
 	})
 }
 

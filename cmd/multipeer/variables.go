@@ -33,6 +33,7 @@ func checkVariables() error {
 		errorOf(env.Logger()),
 		errorOf(env.Timeout.Duration(0)),
 		errorOf(env.WaitTimeout.DurationOrOff(0)),
+		errorOf(env.Check.Bool(false)),
 		errorOf(env.ProxySpin.Duration(0)),
 		errorOf(env.Parse(env.Device, device.Auto, device.ParseKind)),
 		errorOf(env.Parse(env.Sharing, nil, nvl.ParseSharing)),

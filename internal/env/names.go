@@ -37,6 +37,7 @@ var (
 	Timeout      = declare("TIMEOUT", "deadline of set-up, and the silence after which a rank is lost")
 	WaitTimeout  = declare("WAIT_TIMEOUT", "deadline of a wait on a live peer, or off")
 	Debug        = declare("DEBUG", "what is logged: warn, info or debug")
+	Check        = declare("CHECK", "whether kernels are checked for mistakes: on or off")
 	SocketIfname = declare("SOCKET_IFNAME", "filter of network interfaces")
 	PMIxLib      = declare("PMIX_LIB", "path of libpmix, where it cannot be found otherwise")
 )

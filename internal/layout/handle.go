@@ -50,7 +50,7 @@ type Handle struct {
 	// and NVLRanks are in the team's numbers; the peer tables and windows' Parts are by world rank.
 	Members   uint64
 	WorldSize int32
-	_         uint32
+	Kernel    uint32 // in the checking mode, where the kernel's name lies in [Checks].Names; or 0
 	// OtherQueuedPeers is the transport's QueuedPeers, in the handle of a space that lacks some ranks. Otherwise it is 0.
 	OtherQueuedPeers uint64
 }

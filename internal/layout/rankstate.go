@@ -13,6 +13,7 @@ type RankState struct {
 	Failed   Code      // the first failed wait; never cleared
 	_        [2]uint32 // the kernels' own, as is the next
 	_        uint64
+	Checks   uint64 // address of the [Checks], in the transport's state in the checking mode
 }
 
 // DepartedOffset is the byte of a mapped peer's inbox that the peer sets when it closes.

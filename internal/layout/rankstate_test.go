@@ -11,7 +11,7 @@ func TestTheCompilerAgreesOnTheRankState(t *testing.T) {
 		abitest.Struct[Window]("WindowData", "Local", "local", "Bytes", "bytes", "Parts", "parts", "Owner", "owner",
 			"Offset", "offset", "Multicast", "multicast",
 			"LifetimeWord", "lifetime_word", "LifetimeSerial", "lifetime_serial", "Identity", "identity"),
-		abitest.Struct[RankState]("RankState", "HostPage", "host_page", "Failed", "failed"),
+		abitest.Struct[RankState]("RankState", "HostPage", "host_page", "Failed", "failed", "Checks", "checks"),
 		enum("Form", map[string]Form{"plain": Plain, "uneven": Uneven, "uneven_slice": UnevenSlice, "opened": Opened}),
 		abitest.Const("kStateBlockBytes", StateBlockBytes),
 		abitest.Const("kDepartedOffset", DepartedOffset),

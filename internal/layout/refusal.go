@@ -10,6 +10,9 @@ import (
 // refusalValues is how many words of a refusal's details hold its values. Its text fills the rest.
 const refusalValues = 8
 
+// finding is the index of a refusal whose text is a whole finding of the checking mode.
+const finding = 1
+
 var (
 	placeholder = regexp.MustCompile(`\{(x|peer)?\}`)
 
@@ -40,6 +43,9 @@ func (f *Fault) refusal() string {
 			"and this library has layout %d; build it again with this library's headers", f.Want, Version)
 	}
 	text, _, _ := strings.Cut(string(Bytes(f.Details[refusalValues:]...)), "\x00")
+	if f.Index == finding {
+		return "MULTIPEER_CHECK: " + text
+	}
 	values := f.Details[:refusalValues]
 	text = placeholder.ReplaceAllStringFunc(text, func(place string) string {
 		if place == "{peer}" {

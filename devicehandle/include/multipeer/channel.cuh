@@ -3,6 +3,7 @@
 
 #include <multipeer/detail/arrival.cuh>
 #include <multipeer/detail/direct.cuh>
+#include <multipeer/detail/exclusive.cuh>
 #include <multipeer/detail/short_message.cuh>
 #include <multipeer/signal.cuh>
 
@@ -155,6 +156,7 @@ class Channel {
   template <class Group, class F = detail::Identity>
   MULTIPEER_FN Status send(const Group& group, const void* src, size_t bytes,
                            const F& functor = {}) const {
+    MULTIPEER_USE_ALONE(use, group, data_.watch, "send", sending_side(data_), src, bytes);
     return detail::send_any(group, data_, static_cast<const char*>(src), bytes, functor);
   }
 
@@ -163,6 +165,7 @@ class Channel {
   template <class Group, class F = detail::Identity>
   MULTIPEER_FN Status recv(const Group& group, void* dst, size_t bytes,
                            const F& functor = {}) const {
+    MULTIPEER_USE_ALONE(use, group, data_.watch, "recv", receiving_side(data_), dst, bytes);
     return detail::recv_any(group, data_, static_cast<char*>(dst), bytes, functor);
   }
 
@@ -291,6 +294,8 @@ MULTIPEER_FN Status send_recv(const Group& group, const Channel& to, const void*
                           "give it two buffers that do not overlap",
                           send_bytes, detail::address(src), recv_bytes, detail::address(dst));
   }
+  MULTIPEER_USE_ALONE(sending, group, out.watch, "send_recv", sending_side(out), src, send_bytes);
+  MULTIPEER_USE_ALONE(receiving, group, in.watch, "send_recv", receiving_side(in), dst, recv_bytes);
   const char* leaving = static_cast<const char*>(src);
   char* coming = static_cast<char*>(dst);
   return out.entry.queued | in.entry.queued
@@ -322,6 +327,8 @@ MULTIPEER_FN Status forward(const Group& group, const Channel& from, const Chann
     return detail::refuse(out.watch, out.status, "forward of {} bytes to {peer} on channel {}",
                           bytes, out.index);
   }
+  MULTIPEER_USE_ALONE(receiving, group, in.watch, "forward", receiving_side(in), keep, bytes);
+  MULTIPEER_USE_ALONE(sending, group, out.watch, "forward", sending_side(out));
   char* copy = static_cast<char*>(keep);
   return in.entry.queued | out.entry.queued
              ? detail::forward<true>(group, in, out, copy, bytes, functor)

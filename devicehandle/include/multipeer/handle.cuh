@@ -75,25 +75,27 @@ class Handle {
   }
 
   // Any rank, this one included. A bad rank shows in the status of the peer and of its calls.
-  MULTIPEER_FN Peer peer(int rank) const { return detail::Access::make<Peer>(link(rank)); }
+  MULTIPEER_FN Peer peer(int rank, detail::Caller caller = {}) const {
+    return peer_on(link(rank), caller);
+  }
 
   // Like peer, for a rank that is known to be mapped: this rank or one of its NVL set. Its calls
   // are built without the code for queues. Any other rank has the status unconnected.
-  MULTIPEER_FN Peer nvl(int rank) const {
+  MULTIPEER_FN Peer nvl(int rank, detail::Caller caller = {}) const {
     detail::Link mapped = link(rank);
     if (mapped.status == Code::ok && mapped.entry.queued) mapped.status = Code::unconnected;
     mapped.entry.queued = false;
-    return detail::Access::make<Peer>(mapped);
+    return peer_on(mapped, caller);
   }
 
   // Like peer, but always through a queue, whether a NIC or a proxy serves it. For a mapped peer
   // this is a second path, with channels and signals of its own. That path is unconnected unless
   // the host has asked for it.
-  MULTIPEER_FN Peer ibgda(int rank) const {
+  MULTIPEER_FN Peer ibgda(int rank, detail::Caller caller = {}) const {
     detail::Link queued = unconnected(rank);
     if (has(rank) && data_.queued_peers) connect(queued, data_.queued_peers[queued.watch.peer]);
     queued.entry.queued = true;
-    return detail::Access::make<Peer>(queued);
+    return peer_on(queued, caller);
   }
 
   // Fails the transport on all ranks, as a failed wait does, and returns the failure. Any thread
@@ -122,11 +124,15 @@ class Handle {
   // Returns when one group of every rank has called it with this id. All that those groups did
   // before, their puts on every channel included, is then visible to each of them.
   template <class Group>
-  MULTIPEER_FN Status barrier(const Group& group, uint32_t id = 0) const {
+  MULTIPEER_FN Status barrier(const Group& group, uint32_t id = 0,
+                              [[maybe_unused]] detail::Caller caller = {}) const {
     if (!usable() || id >= barriers()) {
       return detail::refuse(watch(-1), usable() ? Code::bad_barrier : Code::bad_version,
                             "barrier {}", id);
     }
+    MULTIPEER_USE_ALONE(
+        use, group, detail::watch_of(data_, -1, caller), "barrier", size(),
+        [&](int i) { return i == rank() ? detail::Thing{} : barrier_with(link(i), id); });
     if (MULTIPEER_LIKELY((nvl_size() == size()) & !data_.queued_peers &
                          (data_.nvl_size <= group.size()))) {
       return detail::barrier_in_one_round(group, {Code::ok, watch(-1), shape(), {}}, data_, id);
@@ -177,7 +183,12 @@ class Handle {
   MULTIPEER_FN detail::Shape shape() const {
     return {data_.channels, data_.signals, data_.barriers, data_.staging_bytes};
   }
-  MULTIPEER_FN detail::Watch watch(int peer) const { return {data_.state, data_.timeout_ns, peer}; }
+  MULTIPEER_FN detail::Watch watch(int peer) const { return detail::watch_of(data_, peer); }
+
+  MULTIPEER_FN Peer peer_on(detail::Link link, detail::Caller caller) const {
+    link.watch.set_site(caller.in(data_.kernel));
+    return detail::Access::make<Peer>(link);
+  }
 
   MULTIPEER_FN detail::Link unconnected(int rank) const {
     const Code status = has(rank)  ? Code::unconnected
@@ -208,8 +219,7 @@ namespace detail {
 template <class... Values>
 MULTIPEER_FN Code refuse(const Handle& handle, Code why, const char* text, Values... values) {
   const HandleData& h = Access::data(handle);
-  return refuse(Watch{h.state, h.timeout_ns, -1}, h.version == kVersion ? why : Code::bad_version,
-                text, values...);
+  return refuse(watch_of(h, -1), h.version == kVersion ? why : Code::bad_version, text, values...);
 }
 
 // Refuses a call that a graph has replayed after one of its arguments was freed.

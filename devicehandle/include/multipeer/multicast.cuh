@@ -79,7 +79,7 @@ class Multicast {
 
   // Members count from this rank, so that the ranks do not all start with the same one.
   MULTIPEER_FN Peer member(int i) const {
-    return h_.peer(h_.rank() + i - (h_.rank() + i < h_.size() ? 0 : h_.size()));
+    return h_.peer(h_.rank() + i - (h_.rank() + i < h_.size() ? 0 : h_.size()), nullptr);
   }
   MULTIPEER_FN detail::ChannelData channel_to(int i) const {
     return detail::Access::data(member(i).channel(channel_));

@@ -126,6 +126,7 @@ class Peer {
   MULTIPEER_FN Status consume(const Group& group, uint32_t slot, uint64_t count = 1) const {
     if (const Code why = detail::check_signal(data_, slot); why != Code::ok)
       return refuse(why, "consume of signal {} from {peer}", slot);
+    MULTIPEER_USE_ALONE(use, group, data_.watch, "consume", consumed_signal(data_, slot));
     return data_.watch.group_status(
         group, !group.is_leader() ||
                    (data_.watch.healthy() && detail::consume_signal(data_, slot, count)));

@@ -34,7 +34,8 @@ class Target {
     const detail::HandleData& h = detail::Access::data(handle);
     const detail::WindowData& w = data_.window;
     if (MULTIPEER_LIKELY((h.version == detail::kVersion) & (rank >= 0) & (rank < h.size) &
-                         (w.owner == detail::transport_state(h.state)) & !w.registered())) {
+                         (w.owner == detail::transport_state(h.state)) & !w.registered()) &&
+        !detail::is_freed(w)) {
       const int32_t world = h.members ? detail::in_global(h.members)[rank].world : rank;
       mapped_ = detail::in_global(w.parts)[world].mapped;
     }

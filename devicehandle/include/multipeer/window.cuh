@@ -1,7 +1,7 @@
 // Memory that peers reach by offset.
 #pragma once
 
-#include <multipeer/detail/rank_state.cuh>
+#include <multipeer/detail/checks.cuh>
 
 namespace multipeer {
 
@@ -12,7 +12,8 @@ class Window {
 
   // This rank's part. A window that was opened from a token has none: it gives null and 0.
   template <class T = char>
-  MULTIPEER_FN T* data() const {
+  MULTIPEER_FN T* data(detail::Caller caller = {}) const {
+    if (detail::is_freed(data_)) detail::report_freed_data(data_, caller);
     return reinterpret_cast<T*>(data_.local);
   }
 
@@ -42,7 +43,7 @@ constexpr uint64_t kFormBits = 3;
 MULTIPEER_FN Form form_of(const WindowData& w) { return Form{address(w.owner) & kFormBits}; }
 
 MULTIPEER_FN bool owns(const WindowData& w, const RankState* owner) {
-  return (address(w.owner) & ~kFormBits) == address(transport_state(owner));
+  return (address(w.owner) & ~kFormBits) == address(transport_state(owner)) && !is_freed(w);
 }
 
 MULTIPEER_FN bool fits(size_t size, size_t offset, size_t bytes) {
@@ -61,7 +62,7 @@ MULTIPEER_FN bool holds_word(const WindowData& w, const RankState* owner, size_t
 // Whether the window is plain, and a range lies in its parts. It loads nothing.
 MULTIPEER_FN bool holds_plainly(const WindowData& w, const RankState* owner, size_t offset,
                                 size_t bytes) {
-  return (w.owner == transport_state(owner)) & fits(w.bytes, offset, bytes);
+  return (w.owner == transport_state(owner) && !is_freed(w)) & fits(w.bytes, offset, bytes);
 }
 
 MULTIPEER_FN OpenedPart* opened_part(const WindowData& w) {

@@ -7,6 +7,7 @@ import (
 	"context"
 	"io"
 	"sync"
+	"sync/atomic"
 
 	"github.com/multipeer/multipeer/internal/backend/driver"
 )
@@ -29,6 +30,9 @@ type Device struct {
 
 	lifetimes sync.Map // Its keys are the open *Lifetimes.
 	pinned    sync.Map // Its keys are the *Resources that were given to Pin.
+
+	checkersMu sync.Mutex
+	checkers   atomic.Pointer[[]Checker] // replaced and never changed
 
 	onceMu sync.Mutex
 	once   map[any]any

@@ -119,6 +119,9 @@ type Lifetime struct {
 // CanEnd is false for the zero Lifetime.
 func (l *Lifetime) CanEnd() bool { return l.table != nil }
 
+// Ended reports whether End has been called.
+func (l *Lifetime) Ended() bool { return l.ended.Load() }
+
 // Word returns the address of the lifetime's word, and the value that it has until the lifetime ends.
 func (l *Lifetime) Word() (address uint64, serial uint32) { return l.word.address, l.word.serial }
 

@@ -148,7 +148,7 @@ class Run {
   HostPage page_{};
   RankState& rank_ = [this]() -> RankState& {
     alignas(kStateBlockBytes) static RankState block[kStateBlockBytes / sizeof(RankState) + 1];
-    return block[0] = {&page_, 0, 0, 0, 0};
+    return block[0] = {&page_, 0, 0, 0, 0, nullptr};
   }();
   Remote remote_{};
   Queue q_{};

@@ -59,8 +59,8 @@ class World {
       h.peers = upload(peers);
       h.queued_peers = mapped < size ? h.peers : nullptr;
       h.nvl_ranks = upload(ranks);
-      const RankState state{reinterpret_cast<HostPage*>(memory.zeroed(sizeof(HostPage))), 0, 0, 0,
-                            0};
+      RankState state{};
+      state.host_page = reinterpret_cast<HostPage*>(memory.zeroed(sizeof(HostPage)));
       char* around = memory.zeroed(2 * kStateBlockBytes);
       h.state = transport_state(reinterpret_cast<RankState*>(around + kStateBlockBytes));
       memory.write(h.state, &state, sizeof(state));

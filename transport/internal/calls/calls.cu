@@ -47,23 +47,48 @@ MULTIPEER_FN Status refuse_clash(const Handle& h, int32_t peer, const char* text
   return detail::refuse(watch, Code::bad_argument, text, index);
 }
 
+// These kernels are not built for the checking mode. In that mode, which is when the host has named
+// the kernel in the handle, they still claim what they use, for the program's kernels to find.
+MULTIPEER_FN bool is_checked(const Handle& h) { return detail::Access::data(h).kernel != 0; }
+
+MULTIPEER_FN bool claim(const Handle& h, const char* call, detail::Thing thing) {
+  const detail::HandleData& data = detail::Access::data(h);
+  return detail::take_claim(detail::watch_of(data, -1), {{data.kernel, nullptr}, call, 0, true},
+                            thing);
+}
+
+MULTIPEER_FN void drop(const Handle& h, detail::Thing thing) {
+  detail::drop_claim(detail::Access::data(h).state, thing.state);
+}
+
 // A thing that a call must have to itself, and what to say if another call has it.
 struct Need {
+  enum Kind { kSend, kRecv, kConsume } kind;
   uint32_t thing;
   int32_t peer;
   uint32_t index;
   const char* clash;
 
   MULTIPEER_FN bool enter(Turn turn) const { return threadIdx.x != 0 || turn.enter(thing); }
+
+  MULTIPEER_FN const char* call() const {
+    return kind == kSend ? "send" : kind == kRecv ? "recv" : "consume";
+  }
+
+  MULTIPEER_FN detail::Thing to_claim(const Handle& h) const {
+    if (kind == kConsume) return detail::consumed_signal(detail::Access::data(h.peer(peer)), index);
+    const detail::ChannelData channel = detail::Access::data(h.peer(peer).channel(index));
+    return kind == kSend ? detail::sending_side(channel) : detail::receiving_side(channel);
+  }
 };
 
 MULTIPEER_FN Need to_send(const Path& to) {
-  return {to.thing, to.peer, to.channel,
+  return {Need::kSend, to.thing, to.peer, to.channel,
           "two sends to {peer} on channel {}" MULTIPEER_CLASH "its own channel"};
 }
 
 MULTIPEER_FN Need to_receive(const Path& from) {
-  return {from.thing, from.peer, from.channel,
+  return {Need::kRecv, from.thing, from.peer, from.channel,
           "two receives from {peer} on channel {}" MULTIPEER_CLASH "its own channel"};
 }
 
@@ -82,10 +107,17 @@ MULTIPEER_FN void alone(const Handle& h, Turn turn, const Need (&needs)[kCount],
     if (!block.all(free[i] & static_cast<bool>(status)) && status)
       status = refuse_clash(h, needs[i].peer, needs[i].clash, needs[i].index);
   }
+  const bool claims = is_checked(h) && status;
+  MULTIPEER_UNROLL
+  for (size_t i = 0; i < kCount; ++i) {
+    if (claims && !block.all(threadIdx.x != 0 || claim(h, needs[i].call(), needs[i].to_claim(h))))
+      status = Code::aborted;
+  }
   conclude(h, status ? work() : status);
   block.sync();
   MULTIPEER_UNROLL
   for (size_t i = 0; i < kCount; ++i) {
+    if (claims && threadIdx.x == 0) drop(h, needs[i].to_claim(h));
     if (threadIdx.x == 0) turn.leave(needs[i].thing);
   }
 }
@@ -152,7 +184,7 @@ MULTIPEER_CALL(mp_call_wait, int32_t peer, uint32_t slot, Compare compare, uint6
 
 MULTIPEER_CALL(mp_call_consume, Turn turn, uint32_t thing, int32_t peer, uint32_t slot,
                uint64_t count) {
-  const Need need{thing, peer, slot,
+  const Need need{Need::kConsume, thing, peer, slot,
                   "two calls that consume signal {} from {peer}" MULTIPEER_CLASH "its own signal"};
   alone(h, turn, {need}, detail::changes(team),
         [&] { return h.peer(peer).consume(this_block(), slot, count); });
@@ -201,11 +233,17 @@ MULTIPEER_CALL(mp_call_barrier, Turn turn, uint32_t first_thing, uint32_t stride
       if (i != h.rank()) use(i, first_thing + h.to_world(i) * stride);
     }
   };
+  const auto to_claim = [&](int member) {
+    return detail::barrier_with(detail::Access::data(h.peer(member)), id);
+  };
   Status status;
   for_others([&](int member, uint32_t thing) {
-    if (turn.enter(thing)) return;
-    status = refuse_clash(
-        h, member, "two barriers with the id {} and {peer}" MULTIPEER_CLASH "its own id", id);
+    if (!turn.enter(thing)) {
+      status = refuse_clash(
+          h, member, "two barriers with the id {} and {peer}" MULTIPEER_CLASH "its own id", id);
+    } else if (is_checked(h) && !claim(h, "barrier", to_claim(member))) {
+      status = Code::aborted;
+    }
   });
   if (block.all(static_cast<bool>(status))) {
     // The puts before it may have gone to a rank that is no member.
@@ -213,7 +251,10 @@ MULTIPEER_CALL(mp_call_barrier, Turn turn, uint32_t first_thing, uint32_t stride
     conclude(h, status ? h.barrier(block, id) : status);
   }
   block.sync();
-  for_others([&](int, uint32_t thing) { turn.leave(thing); });
+  for_others([&](int member, uint32_t thing) {
+    if (is_checked(h)) drop(h, to_claim(member));
+    turn.leave(thing);
+  });
 }
 
 // A buffer's lifetime is that of the window which holds it, if any.

@@ -20,6 +20,7 @@ type backing struct {
 
 	// Only those of a pool have these.
 	space    *FreeList
+	gap      int
 	zeroFrom int // no window has reached beyond this offset, so the rest is still zero
 }
 
@@ -42,7 +43,7 @@ func (h *Heap) allocBacking(size, windowBytes int) (*backing, error) {
 	}
 	b, err := h.newBacking(memory, size)
 	if err == nil {
-		b.space = NewFreeList(size)
+		b.space, b.gap = NewFreeList(size), h.gap
 	}
 	return b, err
 }
@@ -70,19 +71,22 @@ func checkAllocSize(bytes int) error {
 	return nil
 }
 
-func alignedSize(bytes int) int { return RoundUp(bytes, allocAlignment) }
+// footprint returns how much of a pool a window takes.
+func footprint(bytes, gap int) int { return RoundUp(bytes, allocAlignment) + 2*gap }
 
 // take returns room for a window of that many bytes, and how many of them must still be zeroed.
 func (b *backing) take(bytes int) (room Range, dirty int, ok bool) {
-	if room, ok = b.space.Take(alignedSize(bytes)); ok {
-		dirty = max(min(bytes, b.zeroFrom-room.Offset), 0)
+	if room, ok = b.space.Take(footprint(bytes, b.gap)); ok {
+		dirty = max(min(bytes, b.zeroFrom-room.Offset-b.gap), 0)
 		b.zeroFrom = max(b.zeroFrom, room.End())
 	}
-	return Range{room.Offset, bytes}, dirty, ok
+	return Range{room.Offset + b.gap, bytes}, dirty, ok
 }
 
 // giveBack undoes take.
-func (b *backing) giveBack(room Range) { b.space.Return(Range{room.Offset, alignedSize(room.Size)}) }
+func (b *backing) giveBack(room Range) {
+	b.space.Return(Range{room.Offset - b.gap, footprint(room.Size, b.gap)})
+}
 
 // A growth says by how much a pool grows next.
 type growth struct{ step int }

@@ -16,9 +16,10 @@ const (
 
 // A Block is the memory of one window: a whole segment, or the same range of one on every rank. Any goroutine may use it.
 type Block struct {
-	segment *segment
-	room    Range // in the segment, if that is in the job's pool
-	serial  int   // counts the blocks of the job's pool
+	segment  *segment
+	room     Range // in the segment, if that is in the job's pool
+	serial   int   // counts the blocks of the job's pool
+	reserved bool  // see Heap.Reserve
 }
 
 // Window returns the fields of a kernel's argument that say where the block is. Its Owner holds only the form.
@@ -55,6 +56,9 @@ func (s *segment) identityOf(number int) uint32 {
 
 // Registered reports whether the memory is the caller's own, or a peer's.
 func (b *Block) Registered() bool { return b.segment.registered }
+
+// HasGaps reports whether each part has the heap's gap on either side.
+func (b *Block) HasGaps() bool { return b.segment.backing != nil && b.segment.backing.gap > 0 }
 
 // Owner returns the one rank that has a part, for a block from RegisterLocal or Open. For any other it returns -1.
 func (b *Block) Owner() int {

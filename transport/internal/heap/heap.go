@@ -40,7 +40,8 @@ type Group struct {
 	Ranks []int // each member's rank in the job
 }
 
-func (g Group) isJob() bool {
+// IsJob reports whether the calls are the whole job's, which all ranks make in one order.
+func (g Group) IsJob() bool {
 	_, is := g.Party.(*control.Plane)
 	return is
 }
@@ -51,6 +52,7 @@ type Heap struct {
 	job    *subtransport.Job
 	mapper subtransport.Mapper
 	links  *links.Set
+	gap    int // the bytes that a pool leaves unused on either side of a window
 
 	pool   jobPool
 	teams  teamPool
@@ -69,10 +71,11 @@ type Heap struct {
 	spareNumbers []int
 }
 
-// New returns an empty heap. The mapper shares its memory with mapped peers, and the links with network peers.
-func New(job *subtransport.Job, mapper subtransport.Mapper, links *links.Set) *Heap {
+// New returns an empty heap. The mapper shares its memory with mapped peers, and the links with network peers. All
+// ranks give the same gapBytes, a multiple of 256.
+func New(job *subtransport.Job, mapper subtransport.Mapper, links *links.Set, gapBytes int) *Heap {
 	return &Heap{
-		job: job, mapper: mapper, links: links, segments: map[*segment]struct{}{},
+		job: job, mapper: mapper, links: links, gap: gapBytes, segments: map[*segment]struct{}{},
 		tables: tableStore{spare: map[int][]table{}},
 		grants: grants{byToken: map[Token]*grant{}, byBlock: map[*Block]map[*grant]struct{}{}, gates: map[int]*gateList{}},
 		opened: openings{byToken: map[Token][]*opening{}},
@@ -81,7 +84,7 @@ func New(job *subtransport.Job, mapper subtransport.Mapper, links *links.Set) *H
 
 // Alloc returns zeroed memory, of one size on all members.
 func (h *Heap) Alloc(ctx context.Context, g Group, bytes int) (*Block, error) {
-	if g.isJob() {
+	if g.IsJob() {
 		return h.allocInJob(ctx, g, bytes)
 	}
 	s := h.newSegment(g)
@@ -134,8 +137,25 @@ func (h *Heap) Free(ctx context.Context, g Group, b *Block) error {
 	if b.serial == 0 {
 		return h.release(ctx, g, b.segment)
 	}
-	b.segment.backing.giveBack(b.room)
+	if !b.reserved {
+		b.segment.backing.giveBack(b.room)
+	}
 	return h.trim(ctx, g, maxIdleBytes)
+}
+
+// Reserve keeps this rank's part of a block from Alloc out of its pool after Free, until giveBack is called. For a block of
+// the job, all ranks must call that at the same point among the job's calls.
+func (h *Heap) Reserve(b *Block) (giveBack func() error) {
+	s := b.segment
+	if b.serial == 0 {
+		s.reserved = true
+		return func() error { return h.teams.giveBack(s.backing, s.room) }
+	}
+	b.reserved = true
+	return func() error {
+		s.backing.giveBack(b.room)
+		return nil
+	}
 }
 
 // FreeAlone gives back a block from RegisterLocal, which has no tokens left, or from Open. This rank's kernels and
@@ -157,7 +177,7 @@ func (h *Heap) NeedsPeersStopped() (inJob bool, ranks []int) {
 	for s := range h.segments {
 		switch {
 		case s.group.Party == nil || !s.registered && s.multicast == 0:
-		case s.group.isJob():
+		case s.group.IsJob():
 			inJob = true
 		default:
 			for _, rank := range s.group.Ranks {

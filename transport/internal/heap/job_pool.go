@@ -58,7 +58,7 @@ func (h *Heap) reserve(bytes int) (*segment, Range, error) {
 // grow adds a segment with room for a window. If a rank is short of memory, all ranks free their idle segments and
 // try again with no more than the window needs.
 func (h *Heap) grow(ctx context.Context, job Group, bytes int) (*segment, error) {
-	need := alignedSize(bytes)
+	need := footprint(bytes, h.gap)
 	size := h.pool.size(need)
 	s, err := h.addToPool(ctx, job, size, bytes)
 	if control.InStep(err) && (need < size || surplus(h.pool.segments, backingOfSegment, 0) >= 0) {

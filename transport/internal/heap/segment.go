@@ -31,6 +31,7 @@ type segment struct {
 	backing    *backing
 	room       Range
 	inTeamPool bool
+	reserved   bool     // see Heap.Reserve
 	opening    *opening // in place of those, for a segment from Open
 
 	parts    map[int]part // by rank
@@ -85,7 +86,7 @@ func (h *Heap) share(ctx context.Context, s *segment, step string, localErr erro
 		return nil
 	}
 	var undoErr error
-	if offered || s.group.isJob() {
+	if offered || s.group.IsJob() {
 		undoErr = h.release(ctx, s.group, s)
 	} else {
 		undoErr = h.freeLocal(s) // No member has mapped it, and they may have given the call up.
@@ -150,7 +151,7 @@ func (h *Heap) reachPart(ctx context.Context, s *segment, rank int, offer *partO
 	if offer.serves(s.rank) {
 		p.remote.Unmapped, p.remote.StandIn = true, offer.Queues
 	} else if h.mapper.Maps(rank) {
-		mapping, err := h.mapper.Map(ctx, rank, offer.Mapped, offer.Offset+offer.Bytes)
+		mapping, err := h.mapper.Map(ctx, rank, offer.Mapped, offer.Offset+offer.Bytes+s.gapAfterPart())
 		if s.registered && errors.Is(err, device.ErrNotSupported) {
 			err = fmt.Errorf("%w; %s", err, useMappableMemory)
 		}
@@ -161,6 +162,14 @@ func (h *Heap) reachPart(ctx context.Context, s *segment, rank int, offer *partO
 	}
 	s.parts[rank] = p
 	return nil
+}
+
+// gapAfterPart is 0 unless the part is cut from a larger backing.
+func (s *segment) gapAfterPart() int {
+	if s.inTeamPool {
+		return s.backing.gap
+	}
+	return 0
 }
 
 // publish writes the table of a segment that has a part here. It has an entry for every rank of the job, because any
@@ -218,6 +227,7 @@ func (h *Heap) freeLocal(s *segment) error {
 	h.mu.Unlock()
 	h.tables.giveBack(s.table)
 	switch {
+	case s.reserved:
 	case s.inTeamPool:
 		return h.teams.giveBack(s.backing, s.room)
 	case s.backing != nil:

@@ -37,7 +37,7 @@ func (h *Heap) findRoom(bytes int) (_ *backing, room Range, dirty int, _ error) 
 			return b, room, dirty, nil
 		}
 	}
-	need := alignedSize(bytes)
+	need := footprint(bytes, h.gap)
 	b, err := h.allocBacking(p.size(need), bytes)
 	if err == nil {
 		p.grew(need)

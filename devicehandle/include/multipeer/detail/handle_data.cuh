@@ -38,7 +38,7 @@ struct HandleData {
   const PeerEntry* atomic_peers;  // the queues that atomics must take, or null
   const Member* members;          // null for the world
   int32_t world_size;
-  uint32_t reserved;
+  uint32_t kernel;                      // where its name lies in Checks::names, or 0
   const PeerEntry* other_queued_peers;  // the transport's, if this space lacks some ranks
 };
 

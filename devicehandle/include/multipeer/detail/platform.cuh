@@ -30,6 +30,11 @@
 #define MULTIPEER_SM90_AND_CUDA(major, minor) \
   (__CUDA_ARCH__ >= 900 && MULTIPEER_CUDA_AT_LEAST(major, minor))
 
+// As 1, this builds the checking mode into a kernel. All files of a program must agree on it.
+#ifndef MULTIPEER_CHECK
+#define MULTIPEER_CHECK 0
+#endif
+
 #define MULTIPEER_LIKELY(condition) __builtin_expect(static_cast<bool>(condition), 1)
 
 namespace multipeer {
@@ -45,6 +50,8 @@ using uint64_t = unsigned long;
 using size_t = decltype(sizeof(0));
 
 namespace detail {
+
+constexpr bool kChecking = MULTIPEER_CHECK;
 
 template <class T, class U>
 constexpr bool kSame = false;

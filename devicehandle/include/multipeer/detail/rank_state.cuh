@@ -6,6 +6,8 @@
 
 namespace multipeer::detail {
 
+struct Checks;
+
 // A transport has one of these, and so has each of its spaces. A space is some ranks' own channels,
 // signals and barriers, as a communicator has them, and can fail while the transport goes on.
 struct RankState {
@@ -14,6 +16,7 @@ struct RankState {
   uint32_t flushes;       // of the transport's state only: see count_flush
   uint32_t any_lost_put;  // a put has found a mapped peer closed; never cleared
   uint64_t fences;        // of the transport's state only: see fence.cuh
+  Checks* checks;         // of the transport's state only: null outside the checking mode
 };
 
 // The states lie kAlign apart in one block, which is aligned to its size. The transport's is first.

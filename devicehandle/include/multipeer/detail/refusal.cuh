@@ -1,12 +1,9 @@
 // Refusals: how a call with a bad argument fails the transport, and tells the host what it was.
 #pragma once
 
-#include <multipeer/detail/watch.cuh>
+#include <multipeer/detail/checks.cuh>
 
 namespace multipeer::detail {
-
-// In HostPage::details, a refusal has this many words for its values, and then its text.
-constexpr uint32_t kRefusalValues = 8;
 
 // A handle of all zeros was not made by a transport, so it has no host page to report to. Like a
 // null pointer, it can only end the kernel with an error.
@@ -26,10 +23,9 @@ MULTIPEER_COLD void fail_for_refusal(Watch watch, Code why, const char* text, Va
   if (!watch.rank) trap_on_empty_handle();
   const Awaited what{Wait::refused, 0, kVersion, static_cast<uint64_t>(why)};
   fail(watch.rank, Code::aborted, watch.peer, what, [&](uint64_t* details) {
-    char* copy = reinterpret_cast<char*>(details + kRefusalValues);
-    const char* const end = reinterpret_cast<char*>(details + kDetails);
-    MULTIPEER_NO_UNROLL
-    while (*text && copy < end) *copy++ = *text++;
+    Text copy(details);
+    if (kChecking) say_where(copy, watch, why);
+    copy.append(text);
     ((*details++ = values), ...);
   });
   (void)watch.failure();

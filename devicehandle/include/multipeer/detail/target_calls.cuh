@@ -15,7 +15,7 @@ struct TargetData {
   WindowData window;
   int32_t rank;
 
-  MULTIPEER_FN Link link() const { return Access::data(handle.peer(rank)); }
+  MULTIPEER_FN Link link() const { return Access::data(handle.peer(rank, nullptr)); }
 };
 
 // A put or get of `bytes`, whose local end is any memory.

@@ -110,11 +110,42 @@ MULTIPEER_COLD Code end_failed_call(RankState* rank, uint32_t flags) {
   return code_in(failed);
 }
 
+// Where a call is made, for the checking mode.
+struct Site {
+  uint32_t kernel;       // as in HandleData; 0 unless the library has launched it
+  const char* function;  // or null
+};
+
+// As a default argument, it names the function that makes the call. The library's own functions
+// give `nullptr`.
+#if MULTIPEER_CHECK
+struct Caller {
+  MULTIPEER_FN Caller(const char* name = __builtin_FUNCTION()) : function(name) {}
+  MULTIPEER_FN Site in(uint32_t kernel) const { return {kernel, function}; }
+
+  const char* function;
+};
+#else
+struct Caller {
+  MULTIPEER_FN Caller(const char* = nullptr) {}
+  MULTIPEER_FN Site in(uint32_t kernel) const { return {kernel, nullptr}; }
+};
+#endif
+
 // What a wait for one peer needs in order to time out, notice an abort, and report a failure.
 struct Watch {
   RankState* rank;
   uint64_t timeout_ns;  // with kLenient and kHolds
   int32_t peer;
+
+#if MULTIPEER_CHECK
+  Site site_ = {};
+  MULTIPEER_FN Site site() const { return site_; }
+  MULTIPEER_FN void set_site(Site site) { site_ = site; }
+#else
+  MULTIPEER_FN Site site() const { return {}; }
+  MULTIPEER_FN void set_site(Site) {}
+#endif
 
   // The watch for work on what all spaces share, such as a queue. Such work must be finished even
   // if its space is aborted, so its waits end only with the transport. A space's timeout must not
@@ -151,6 +182,12 @@ struct Watch {
     return code;
   }
 };
+
+MULTIPEER_FN Watch watch_of(const HandleData& h, int32_t peer, Caller caller = nullptr) {
+  Watch watch{h.state, h.timeout_ns, peer};
+  watch.set_site(caller.in(h.kernel));
+  return watch;
+}
 
 // A wait is reported to the host once it has lasted this long. Shorter waits write nothing there.
 constexpr uint64_t kLongWaitNs = 10'000'000;
