@@ -7,6 +7,7 @@ import (
 	"slices"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -190,6 +191,40 @@ func TestAtomicsThroughOneNIC(t *testing.T) {
 		require.Nil(r, tr.TCP())
 		require.Equal(r, tr.NetworkPeers(), tr.IBGDA().Peers())
 		newAtomicsRig(r, tr, 4).contend(1, 2)
+	})
+}
+
+func TestANICsAtomicsOnFourBytesSpareTheirNeighbour(t *testing.T) {
+	c, nics := withNICs(t)
+	c.ranks[2].config.Topology.Networks = []topology.Transport{topology.Verbs}
+	c.run(func(r *ranktest.Rank) {
+		tr := r.Transport()
+		requireExecutors(r, tr, "nic")
+		rig := newAtomicsRig(r, tr, 2)
+		nics[0].Give(stubnic.All, stubnic.SlowAtomics)
+		status, _ := rig.run("add_beside_stores", 2, 1)
+		require.Equal(r, devicehandle.OK, status, tr.Err())
+	})
+}
+
+// The puts take a NIC, and the atomic takes a proxy.
+func TestAFenceHoldsBackAnAtomicOnAnotherLink(t *testing.T) {
+	c, nics := withNICs(t)
+	c.ranks[1].config.Topology.Networks = []topology.Transport{topology.TCP}
+	c.ranks[0].config.Peers = []int{1, 2} // so that no put waits for a first contact
+	c.run(func(r *ranktest.Rank) {
+		tr := r.Transport()
+		rig := newAtomicsRig(r, tr, 1)
+		if r.Rank == 0 {
+			require.Equal(r, topology.IBGDA, tr.Type(2))
+			nics[0].Give(stubnic.All, stubnic.Stalled)
+			healed := make(chan struct{})
+			time.AfterFunc(200*time.Millisecond, func() { nics[0].Heal(stubnic.All, stubnic.Stalled); close(healed) })
+			defer func() { <-healed }()
+		}
+		status, _ := rig.run("add_behind_a_fence", 1, 2)
+		require.Equal(r, devicehandle.OK, status, tr.Err())
+		r.Barrier()
 	})
 }
 

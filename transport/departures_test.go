@@ -61,6 +61,16 @@ func TestAKernelsFlushFailsOnlyTowardTheClosedRank(t *testing.T) {
 			codes[1] = h.peer(2).flush(block).code();
 			codes[2] = h.peer(1).flush(block).code();
 			codes[3] = h.flush(block).code();
+
+			const Target closed(h, 2, w), open(h, 3, w);
+			char* own = w.data();
+			const auto flushed = [&](Status put) { return put ? h.flush(block).code() : Code::bad_argument; };
+			codes[4] = flushed(closed.put_value(0, 1));
+			codes[5] = flushed(closed.put(block, 0, own, 8));
+			codes[6] = flushed(closed.put_strided(block, 0, 2, own, 1, 8));
+			codes[7] = flushed(closed.put_signal(block, 8, own, 8, Flag::add(0)));
+			codes[8] = flushed(closed.get(block, own, 0, 8));
+			codes[9] = flushed(open.put_value(0, 1));
 		}`
 	afterOthersClose(t, func(*callRig) {}, func(g *callRig) {
 		module, err := g.tr.Device().Compile(g.Ctx, device.Source{Text: source})
@@ -69,8 +79,9 @@ func TestAKernelsFlushFailsOnlyTowardTheClosedRank(t *testing.T) {
 		require.NoError(g, err)
 		require.NoError(g, g.stream.Launch(kernel, 1, 64, g.world, g.src, g.dst.Ptr()))
 		require.NoError(g, g.stream.Sync(g.Ctx))
-		require.Equal(g, []devicehandle.Status{devicehandle.OK, devicehandle.OK, devicehandle.Unconnected, devicehandle.OK},
-			read[devicehandle.Status](g.Rank, g.tr, uint64(g.dst.Ptr()), 4))
+		const ok, lost = devicehandle.OK, devicehandle.Unconnected
+		require.Equal(g, []devicehandle.Status{ok, ok, lost, ok, lost, lost, lost, lost, ok, ok},
+			read[devicehandle.Status](g.Rank, g.tr, uint64(g.dst.Ptr()), 10))
 	})
 }
 

@@ -112,6 +112,18 @@ type Remote struct {
 	// lead to the proxy. The word is 0 until a kernel has asked the proxy. Then it is [BoundToProxy], or else the address
 	// of some Queues plus their number, of which channel c uses c % QueueCount % number.
 	Binding uint64
+	Locks   Locks
+}
+
+// AtomicLocks is how many 64-bit locks a rank has whose atomics a NIC executes: see multipeer/detail/atomic.cuh.
+const AtomicLocks = 512
+
+// Locks says where a peer has those, as that NIC knows them. It is zero on a link that leads elsewhere.
+type Locks struct {
+	_       structs.HostLayout
+	Address uint64
+	Key     uint32
+	_       uint32
 }
 
 // BoundToProxy is the [Remote.Binding] of a pair that uses the Remote's own queues.

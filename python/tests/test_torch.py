@@ -421,3 +421,20 @@ def test_a_triton_kernel_makes_calls(gpu, job, body, transport):
 def test_a_triton_kernels_wait_has_a_deadline(gpu, job):
     need("triton")
     job(triton_deadline)
+
+
+def test_triton_starts_no_load_ahead_of_a_wait():
+    need("triton")
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton_kernels import multiply_as_they_come
+
+    from multipeer.triton._link import library
+
+    kernel = multiply_as_they_come.fn
+    types = dict(zip(kernel.arg_names, ["*i64", "*i64", "*fp16", "*fp32", "i32"], strict=True))
+    aligned = {(2,): [["tt.divisibility", 16]]}
+    source = triton.compiler.ASTSource(kernel, types, attrs=aligned)
+    options = {"extern_libs": {"multipeer": library()}}
+    code = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ttgir"]
+    assert re.findall(r"multipeer_wait|tt\.load|async_copy", code) == ["multipeer_wait", "tt.load"]

@@ -46,3 +46,16 @@ def fetch_row(team, window, rows, flag, out, rank, SIZE: tl.constexpr, COUNT: tl
 @triton.jit
 def wait_in_vain(team, flag, out):
     tl.store(out, mp.wait(team, flag, 5, "eq").to(tl.int32))
+
+
+@mp.linked
+@triton.jit
+def multiply_as_they_come(team, flags, tiles, out, count):
+    """Adds up the squares of some matrices, each of which has a flag."""
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    total = tl.zeros((64, 64), tl.float32)
+    for i in range(count):
+        mp.wait(team, flags + i, 1)
+        tile = tl.load(tiles + i * 4096 + at)
+        total += tl.dot(tile, tile)
+    tl.store(out + at, total)

@@ -65,6 +65,7 @@ var refusals = []refusal{
 	{"Target(h, 0, w).put_value(6, 1)", "bad_window", "put of 1 values of 4 bytes, at a stride of 1, to offset 6 of a window of 4096 bytes at rank 0"},
 	{"Target(h, 0, w).get_strided(g, w.data<int>(), 1, 8, -1, 4)", "bad_window", "get of 4 values of 4 bytes, at a stride of -1, from offset 8 "},
 	{"Target(h, 0, w).put_strided(g, 0, 1L << 61, w.data<int>(), 1, 9)", "bad_window", "put of 9 values of 4 bytes, at a stride of 2305843009213693952,"},
+	{"Target(h, 0, w).put_strided(g, 0, 0, w.data<int>(), 0, -1)", "bad_window", "put of -?[0-9]+ values of 4 bytes, at a stride of 0,"},
 	{"Target(h, 2, w).atomic(AtomicOp::bor, 0, 1)", "bad_rank", "atomic at offset 0 .* at rank 2"},
 	{"Target(h, 0, w).get(g, nullptr, 0, 8)", "bad_argument", "get of 8 bytes to 0x0 from offset 0 of a window of 4096 bytes at rank 0"},
 	{"Target(h, 1, w).put(g, 8, w.data(), 64)", "bad_argument", "put of 64 bytes from 0x[0-9a-f]+ to offset 8 .* at rank 1.*overlap"},

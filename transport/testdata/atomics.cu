@@ -62,3 +62,38 @@ KERNEL(count_under_lock) {
     return status && holder != mine ? Status(Code::mismatch) : status;
   });
 }
+
+// These two leave no results, and give a mismatch if they find a wrong value. The first block of
+// the target keeps storing to one half of a word, while all other blocks add to its other half.
+KERNEL(add_beside_stores) {
+  const Target owner(h, target, w);
+  if (h.rank() != target || blockIdx.x != 0) {
+    repeat(h, rounds, out, failure, [&](uint64_t, uint64_t&) {
+      const Status status = owner.atomic(AtomicOp::add, kCounter + 4, 1);
+      return status ? owner.signal(this_thread(), Flag::add(kToken)) : status;
+    });
+  } else if (threadIdx.x == 0) {
+    const uint64_t adds = (h.size() * gridDim.x - 1) * blockDim.x * rounds;
+    volatile uint32_t* halves = w.data<uint32_t>();
+    for (uint32_t stores = 0;
+         test_word(h, w.data<uint64_t>() + 1, Compare::eq, adds).code() == Code::pending;) {
+      if (halves[0] != stores) *failure = Code::mismatch;
+      halves[0] = ++stores;
+    }
+    if (halves[1] != adds) *failure = Code::mismatch;
+  }
+}
+
+// Rank 0's second put has ordered its own queue by the time of the add.
+KERNEL(add_behind_a_fence) {
+  const Target owner(h, target, w);
+  const uint64_t* words = w.data<uint64_t>();
+  if (blockIdx.x != 0) return;
+  if (h.rank() == 0) {
+    (void)(owner.put_value(kToken, rounds) && h.fence(this_thread()) &&
+           owner.put_value(kScratch, rounds) && owner.atomic(AtomicOp::add, kCounter, rounds));
+  } else if (h.rank() == target) {
+    if (!wait_until<uint64_t>(h, words, Compare::ne, 0) || !read_word(words + 1))
+      *failure = Code::mismatch;
+  }
+}

@@ -22,11 +22,10 @@ struct Flag {
 // Any thread or group may make these calls at any time: they need no channel. Offsets count bytes.
 //
 // Puts and atomics take effect in any order, but for Handle::fence and signals, and are visible
-// after a flush or barrier. Toward a mapped peer they are like the kernel's own accesses through
-// Peer::pointer: a message does not publish them, and nothing reports that the peer has closed.
+// after a flush or barrier. A message does not publish them.
 class Target {
  public:
-  // It loads one word, the address of the part.
+  // It loads the address of the part and, if the Target puts, that of the peer's inbox.
   MULTIPEER_FN Target(const Handle& handle, int rank, const Window& window)
       : data_{handle, {}, rank} {
     // nvcc's pass for the host keeps initialisers, but does not know what Access::data returns.
@@ -38,6 +37,7 @@ class Target {
         !detail::is_freed(w)) {
       const int32_t world = h.members ? detail::in_global(h.members)[rank].world : rank;
       mapped_ = detail::in_global(w.parts)[world].mapped;
+      inbox_ = detail::in_global(h.peers)[world].inbox;
     }
   }
 
@@ -47,8 +47,9 @@ class Target {
   MULTIPEER_FN Status put_value(size_t offset, T value) const {
     const auto bits = detail::bit_cast<detail::Bits<T>>(value);
     if (MULTIPEER_LIKELY(is_direct<T>(offset))) {
+      const bool lost = is_lost(detail::Move::kPut);
       detail::store_after_fence(at<detail::Bits<T>>(offset), bits);
-      return Code::ok;
+      if (MULTIPEER_LIKELY(!lost)) return Code::ok;
     }
     uint64_t word = bits;
     return move_value(detail::Move::kPut, offset, word, sizeof(T));
@@ -145,10 +146,9 @@ class Target {
   MULTIPEER_FN Status put_signal(const Group& group, size_t offset, const void* src, size_t bytes,
                                  Flag flag) const {
     const detail::Copy c{detail::Move::kPut, false, writable(src), offset, bytes};
-    if (!MULTIPEER_LIKELY(group.all(is_direct(c) & is_direct(flag))))
-      return put_and_signal(group, c, flag);
-    copy(group, c);
-    return raise(group, flag);
+    if (MULTIPEER_LIKELY(group.all(is_direct(c) & is_direct(flag)) && copy(group, c)))
+      return raise(group, flag);
+    return put_and_signal(group, c, flag);
   }
 
  private:
@@ -187,6 +187,15 @@ class Target {
   }
   MULTIPEER_FN bool gpus_execute() const { return !handle().atomic_peers; }
 
+  // Whether a direct put goes to a peer that has closed. It is then made again out of line, where
+  // it is noted. The load comes before the put's stores, and its result is used only after them, so
+  // it does not delay them. L1 may serve it: a call that starts after the peer's Close has acquired
+  // that news, or its kernel has been launched since.
+  MULTIPEER_FN bool is_lost(detail::Move::Way way) const {
+    return way == detail::Move::kPut && inbox_ &&
+           detail::load_cached(reinterpret_cast<const uint32_t*>(inbox_ + detail::kDepartedOffset));
+  }
+
   // Each call out of line gets copies of its arguments. Only those copies must then be in memory,
   // and they are written only on the way there.
   MULTIPEER_FN detail::TargetData copied() const { return data_; }
@@ -221,9 +230,11 @@ class Target {
     return code;
   }
 
-  // Copies between the barrier that has found the call direct and one of its own.
+  // Copies between the barrier that has found the call direct and one of its own. Returns false
+  // for a put that is lost.
   template <class Group>
-  MULTIPEER_FN void copy(const Group& group, const detail::Copy& c) const {
+  MULTIPEER_FN bool copy(const Group& group, const detail::Copy& c) const {
+    const bool lost = is_lost(c.way);
     char* far = detail::in_global(at(c.offset));
     const char* src = c.way == detail::Move::kPut ? c.local : far;
     char* dst = c.way == detail::Move::kPut ? far : c.local;
@@ -236,15 +247,12 @@ class Target {
     } else {
       detail::copy_general(group, src, dst, c.bytes);
     }
-    group.sync();
+    return group.all(!lost);
   }
 
   template <class Group>
   MULTIPEER_FN Status move(const Group& group, const detail::Copy& c) const {
-    if (MULTIPEER_LIKELY(group.all(is_direct(c)))) {
-      copy(group, c);
-      return Code::ok;
-    }
+    if (MULTIPEER_LIKELY(group.all(is_direct(c)) && copy(group, c))) return Code::ok;
     detail::Copy own = c;
     return carry_out(group, copied(), own);
   }
@@ -253,16 +261,17 @@ class Target {
   MULTIPEER_FN Status move(const Group& group, const detail::Elements& e) const {
     static_assert(sizeof(T) <= 16 && (sizeof(T) & (sizeof(T) - 1)) == 0,
                   "an element has 1, 2, 4, 8 or 16 bytes");
-    if (!MULTIPEER_LIKELY(group.all(is_direct() & e.fit(data_.window.bytes) & e.is_aligned() &
-                                    (e.offset % alignof(T) == 0) & (e.local != nullptr))))
-      return carry_out(group, copied(), detail::Elements(e));
-    T *far = detail::in_global(at<T>(e.offset)), *near = reinterpret_cast<T*>(e.local);
-    for (int64_t i = group.rank(); i < static_cast<int64_t>(e.count); i += group.size()) {
-      if (e.way == detail::Move::kPut) far[i * e.stride] = near[i * e.local_stride];
-      if (e.way == detail::Move::kGet) near[i * e.local_stride] = far[i * e.stride];
+    if (MULTIPEER_LIKELY(group.all(is_direct() & e.fit(data_.window.bytes) & e.is_aligned() &
+                                   (e.offset % alignof(T) == 0) & (e.local != nullptr)))) {
+      const bool lost = is_lost(e.way);
+      T *far = detail::in_global(at<T>(e.offset)), *near = reinterpret_cast<T*>(e.local);
+      for (int64_t i = group.rank(); i < static_cast<int64_t>(e.count); i += group.size()) {
+        if (e.way == detail::Move::kPut) far[i * e.stride] = near[i * e.local_stride];
+        if (e.way == detail::Move::kGet) near[i * e.local_stride] = far[i * e.stride];
+      }
+      if (MULTIPEER_LIKELY(group.all(!lost))) return Code::ok;
     }
-    group.sync();
-    return Code::ok;
+    return carry_out(group, copied(), detail::Elements(e));
   }
 
   // The group has just passed a barrier, so the leader's release covers all its threads.
@@ -281,6 +290,7 @@ class Target {
 
   detail::TargetData data_;
   char* mapped_ = nullptr;  // null unless a call may use the part directly
+  const char* inbox_ = nullptr;
 };
 
 }  // namespace multipeer

@@ -125,6 +125,8 @@ const (
 	// ReorderingGPU has late results too. And an atomic does not wait for the writes that the NIC has
 	// received, nor show at once: only a read makes them visible.
 	ReorderingGPU Trait = "behind a reordering GPU"
+	// SlowAtomics leaves so long between an atomic's read and its write that a busy kernel's stores fall in between.
+	SlowAtomics Trait = "slow atomics"
 	// Hoarding makes every delay last until a rule ends it, so that a missing rule always shows.
 	Hoarding Trait = "hoarding"
 )

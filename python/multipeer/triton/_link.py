@@ -55,4 +55,6 @@ def call(name: Any, *args: Any, _semantic: Any = None) -> Any:
     words = [_semantic.cast(word, tl.int64) for word in words]
     symbols = {(tl.int64,) * len(words): (f"multipeer_{name.value}", tl.int32)}
     ok = tl.core.extern_elementwise("", "", words, symbols, is_pure=False, _semantic=_semantic)
+    # Triton would else pipeline a loop around the call, and start its loads ahead of their waits.
+    _semantic.debug_barrier()
     return _semantic.cast(ok, tl.int1)

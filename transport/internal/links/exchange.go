@@ -60,7 +60,7 @@ func (s *Set) Exchange(ctx context.Context, localErr error) (err error) {
 	if s.stopAccepting != nil {
 		s.stopAccepting()
 	}
-	return s.Plane.Agree(ctx, "write the peer tables", errors.Join(s.closeUnused(), s.writeTables()))
+	return s.Plane.Agree(ctx, "write the peer tables", errors.Join(s.closeUnused(), s.shareLocks(ctx), s.writeTables()))
 }
 
 // required reports whether Exchange fails unless it links this rank and a peer. Both ends come to the same answer,

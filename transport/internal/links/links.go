@@ -59,6 +59,7 @@ type Set struct {
 	requests      []request                           // by rank
 	pairwise      []link                              // the ordinary links that are not pooled
 	spaces        map[topology.Transport]*pooledSpace // the transport's own
+	lockMemory    *device.Buffer
 
 	unreached atomic.Pointer[error] // why a peer could not link to this rank's executor, in this round
 

@@ -54,12 +54,14 @@ func (s *Set) AllocTables(connectors []subtransport.Connector, queuesAtomics boo
 	return s.tables, nil
 }
 
-// FreeTables releases the peer tables, if there are any. It comes after Close.
-func (s *Set) FreeTables() error {
-	if s.tableMemory == nil {
-		return nil
+// FreeTables releases the peer tables and the locks for atomics, if there are any. It comes after Close.
+func (s *Set) FreeTables() (err error) {
+	for _, memory := range []*device.Buffer{s.tableMemory, s.lockMemory} {
+		if memory != nil {
+			err = errors.Join(err, memory.Free())
+		}
 	}
-	return s.tableMemory.Free()
+	return err
 }
 
 // MarkDeparted tells the kernels of mapped peers that this rank is gone: see multipeer/detail/departure.cuh.

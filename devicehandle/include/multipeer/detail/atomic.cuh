@@ -93,25 +93,19 @@ MULTIPEER_COLD Seen<uint64_t> apply_by_request(QueuePath path, Address word, Ato
   return {old & a.mask(), true};
 }
 
-// Carries out any other as a loop of compare-swaps on the aligned 8 bytes that hold its word. The
-// loop repeats only when another caller has changed those bytes, so some caller always progresses.
-// It also ends once it has read a value that the atomic would not change: the atomic then took
-// effect at that read.
+// Carries out any other on 8 bytes as a loop of compare-swaps. The loop repeats only when another
+// caller has changed the word, so some caller always progresses. It also ends once it has read a
+// value that the atomic would not change: the atomic then took effect at that read.
 MULTIPEER_COLD Seen<uint64_t> apply_by_loop(QueuePath path, Address word, Atomic a) {
   ResultWord result(path);
   if (!result.take()) return {0, false};
-  const uint32_t shift = word.at % 8 * 8;
-  uint64_t guess = a.expected << shift, old = a.expected;
+  uint64_t guess = 0, old;
   const auto make = [&](const Queue&, Address to) {
-    return Request::atomic(Opcode::compare_swap, {word.at / 8 * 8, word.key}, to,
-                           guess ^ (old ^ a.applied_to(old)) << shift, guess);
+    return Request::atomic(Opcode::compare_swap, word, to, a.applied_to(guess), guess);
   };
-  for (Spin spin;;) {
-    uint64_t found;
-    if (!result.fetch(make, found)) return {0, false};
-    old = found >> shift & a.mask();
-    if (found == guess || a.applied_to(old) == old) break;
-    guess = found;
+  for (Spin spin;; guess = old) {
+    if (!result.fetch(make, old)) return {0, false};
+    if (old == guess || a.applied_to(old) == old) break;
     if (!spin.again(path.watch, {Wait::queue_turn, path.listed_queue().number, 0, 0}))
       return {0, false};
   }
@@ -119,8 +113,54 @@ MULTIPEER_COLD Seen<uint64_t> apply_by_loop(QueuePath path, Address word, Atomic
   return {old, true};
 }
 
+// Carries out one on 4 bytes as a read and a write, under a lock at the peer. A NIC's own atomic
+// would rewrite the 4 bytes next to the word, and undo a store to them.
+//
+// The word's place in its page picks the lock, so all ranks agree on it through any window. A lock
+// counts the tickets drawn in its high half, and those served in its low half. The add that serves
+// a ticket follows the write, as any atomic does, so the next holder reads what was written.
+// A holder waits only for the NIC, and goes on even if its space is aborted.
+MULTIPEER_COLD Seen<uint64_t> apply_under_lock(QueuePath path, Address word, Atomic a) {
+  constexpr uint64_t kQuickestTurnNs = 4000;
+  const Locks& locks = path.remote->locks;
+  const Address lock{locks.address + word.at / 4 % Locks::kCount * 8, locks.key};
+  ResultWord result(path);
+  uint64_t found;
+  const auto fetch = [&](Opcode opcode, Address at, uint64_t operand = 0) {
+    const auto make = [&](const Queue&, Address to) {
+      return opcode == Opcode::read ? Request::transfer(opcode, at, to, 4)
+                                    : Request::atomic(opcode, at, to, operand);
+    };
+    return result.fetch(make, found);
+  };
+  if (!result.take() || !fetch(Opcode::fetch_add, lock, uint64_t{1} << 32)) return {0, false};
+  const uint32_t ticket = found >> 32;
+  for (Spin spin; const uint32_t ahead = ticket - static_cast<uint32_t>(found);) {
+    // Polls that cannot succeed yet would only slow the holder down.
+    const uint64_t until = now_ns() + (ahead - 1) * kQuickestTurnNs;
+    do {
+      if (!spin.again(path.watch, {Wait::queue_turn, path.listed_queue().number, 0, ahead}))
+        return {0, false};
+    } while (now_ns() < until);
+    if (!fetch(Opcode::read, lock)) return {0, false};
+  }
+  if (!fetch(Opcode::read, word)) return {0, false};
+  const uint64_t old = found & a.mask();
+  if (a.applied_to(old) != old) {
+    Batch batch(path.watch, path.queue(), 1);
+    if (!batch.await_room()) return {0, false};
+    batch.add(Request::write_word(word, a.applied_to(old), 4));
+    if (!batch.submit()) return {0, false};
+  }
+  const uint64_t step = uint64_t{ticket + 1} - ticket;  // it has no carry when the count wraps
+  if (!fetch(Opcode::fetch_add, lock, step)) return {0, false};
+  result.give_back();
+  return {old, true};
+}
+
 MULTIPEER_FN Seen<uint64_t> apply_by_queue(const QueuePath& path, Address word, Atomic a) {
-  return a.is_one_request(path) ? apply_by_request(path, word, a) : apply_by_loop(path, word, a);
+  if (a.is_one_request(path)) return apply_by_request(path, word, a);
+  return a.bytes == 8 ? apply_by_loop(path, word, a) : apply_under_lock(path, word, a);
 }
 
 // Carries out an atomic with a GPU's own instruction, and with no order.

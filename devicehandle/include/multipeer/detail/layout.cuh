@@ -235,6 +235,14 @@ enum class Rings : uint8_t {
   lent,      // in pinned memory that its proxy has lent, or else they are fetched
 };
 
+// A rank's words for apply_under_lock, as its NIC knows them.
+struct Locks {
+  static constexpr uint32_t kCount = 512;
+
+  uint64_t address;
+  uint32_t key;
+};
+
 // How to reach a queued peer.
 struct Remote {
   Queue* queues;
@@ -248,6 +256,7 @@ struct Remote {
   Region inbox;       // the peer's inbox, and the outbox here
   // Null unless the pair may get queues of its own at its first use: see QueuePath::queue.
   const uint64_t* binding;
+  Locks locks;  // zero unless this link leads to a NIC that executes the peer's atomics
 };
 
 constexpr uint32_t kRemoteOffset = 16;  // in the state

@@ -1,5 +1,6 @@
 // A Target's calls in all cases but the one that is inlined: a network peer, a window that is not
-// plain or is registered, an executor other than the GPUs, a bad argument, or a failed rank.
+// plain or is registered, an executor other than the GPUs, a bad argument, a failed rank, or a put
+// to a peer that has closed.
 //
 // They take their arguments by reference, which keeps those in memory and out of the registers that
 // the queue's functions need. All use channel 0.
@@ -54,7 +55,8 @@ struct Elements {
     if (!fits(bytes, offset, size)) return false;
     const uint64_t step = stride < 0 ? -static_cast<uint64_t>(stride) : stride;
     const uint64_t steps = count - 1, room = (stride < 0 ? offset : bytes - offset - size) / size;
-    return (step | steps) >> 32 == 0 ? step * steps <= room : step == 0 || steps <= room / step;
+    if ((step | steps) >> 32 == 0) return step * steps <= room;
+    return step == 0 ? steps >> 62 == 0 : steps <= room / step;  // no count is negative
   }
 };
 
@@ -77,6 +79,12 @@ MULTIPEER_FN Code on_part(const Group& group, const TargetData& t, const Check& 
   }
   const Status ended = visit.end(group, link, code);
   return code == Code::aborted ? link.watch.failure() : ended.code();
+}
+
+// Leaves a put to a mapped peer that has closed for the next flush to report.
+MULTIPEER_FN void note_if_lost(const Link& link, Move::Way way) {
+  if (way == Move::kPut && !link.entry.queued && has_departed(link.entry.inbox))
+    note_lost_put(ChannelData(link, 0));
 }
 
 // Carries out a copy through a queue. A local end in the window itself is registered already.
@@ -113,6 +121,7 @@ MULTIPEER_OUTLINE Code carry_out(Group group, const TargetData& t, Copy& c) {
     if (link.entry.queued) return copy_by_queue(group, link.queue_path(), t.window, part, c);
     char* far = part.mapped + t.window.offset + c.offset;
     const bool puts = c.way == Move::kPut;
+    if (group.is_leader()) note_if_lost(link, c.way);
     copy_general(group, puts ? c.local : far, puts ? far : c.local, c.bytes);
     return true;
   });
@@ -168,6 +177,7 @@ MULTIPEER_OUTLINE Code carry_out(Group group, const TargetData& t, const Element
     if (link.entry.queued && e.way == Move::kPut && !Ordering::orders_values(link.queue_path()) &&
         !group.all(!group.is_leader() || honour_fences(link.queue_path())))
       return false;
+    if (group.is_leader() && e.count != 0) note_if_lost(link, e.way);
     const uint32_t halves = e.size == 16;
     MULTIPEER_NO_UNROLL
     for (size_t n = group.rank(); n < e.count << halves; n += group.size()) {
@@ -219,7 +229,7 @@ MULTIPEER_OUTLINE Code carry_out(const TargetData& t, AtomicCall& call) {
     if (!valid || !executor.entry.queued || region->remote == 0 ||
         &executor.queue_path().queue() != &path.queue()) {
       const auto flush = [&] { return start_flush(path) && finish_flush(path); };
-      ok = call.use == AtomicCall::kSignals ? flush() : honour_fences(path, flush);
+      ok = call.use == AtomicCall::kSignals ? flush() : honour_fences(path, kFlushedOffset, flush);
     } else if (call.use != AtomicCall::kFetches && a.is_one_request(path)) {
       const Address word{region->remote + w.offset + call.offset, region->keys[0].remote};
       if (link.watch.healthy() && post_atomic(path, word, a)) return Code::ok;

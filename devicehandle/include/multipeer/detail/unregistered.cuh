@@ -30,9 +30,12 @@ MULTIPEER_OUTLINE bool write_value(QueuePath path, const Region* region, size_t 
   return post_for_flush(path, q, Request::write_word(in_region(region, offset, q), value, bytes));
 }
 
-// Reads into the low bytes of a word, from one thread. The other bytes mean nothing.
+// Reads into the low bytes of a word, from one thread. The other bytes mean nothing. All spaces
+// share the result words of a queue that stands in for a mapping, so an abort must not cut it off.
 MULTIPEER_OUTLINE Seen<uint64_t> read_value(QueuePath path, const Region* region, size_t offset,
                                             uint32_t bytes) {
+  if (!path.watch.healthy()) return {0, false};
+  path.watch = path.watch.of_transport();
   const auto make = [&](const Queue& q, Address to) {
     return Request::transfer(Opcode::read, in_region(region, offset, q), to, bytes);
   };

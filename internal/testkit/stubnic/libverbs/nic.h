@@ -84,7 +84,8 @@ inline void write(Qp& qp, const Nic& target, const Work& w) {
             {}});
 }
 
-// Returns the word's old value. It is not atomic with a kernel's own atomics, as on hardware.
+// Returns the word's old value. As on hardware, it undoes what a kernel stores to any of the eight
+// bytes between its read and its write.
 inline std::string apply_atomic(Qp& qp, const Nic& target, const Work& w) {
   const auto order = [&](uint64_t v) {
     return target.has("big-endian atomics") ? __builtin_bswap64(v) : v;
@@ -99,6 +100,7 @@ inline std::string apply_atomic(Qp& qp, const Nic& target, const Work& w) {
   }
   const uint64_t old = order(__atomic_load_n(reinterpret_cast<uint64_t*>(word), __ATOMIC_ACQUIRE));
   const bool adds = w.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+  if (target.has("slow atomics")) usleep(300);
   if (adds || old == w.compare) {
     const std::string changed = text(order(adds ? old + w.operand : w.operand));
     reorders ? hold(qp, {&target, w.key, qp.qp_num, w.serial, word, changed, {}})
