@@ -23,7 +23,6 @@ from harness import Bar, Multipeer, mpirun, private_mps, report, size_name, step
 RANKS = (2, 4, 8)
 SMALL = (1 << 10, 16 << 10)
 LARGE = 64 << 20  # a rank's whole buffer
-TOKENS = 4096
 # A barrier's fence differs by up to 0.1 us from one job to the next.
 BARRIER_JOBS = 3
 WITH_BARS = ("startup", "allreduce", "allgather", "alltoall")
@@ -132,13 +131,6 @@ def collective_bars(ranks: int, ours: Mapping[str, Report], theirs: Report) -> l
     return [*bars, beside("start-up", figure(ours.get("startup", {}), "us"), "startup", 0.4)]
 
 
-def expert_bars(measured: Report) -> list[Bar]:
-    return [
-        limit_bar(f"{step}, {TOKENS} tokens, 8 ranks", measured, 0.7, step=step, tokens=TOKENS)
-        for step in ("dispatch", "combine")
-    ]
-
-
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plots", type=Path, help="a folder for the plots and the rows")
     with_nvshmem.add_flag(parser)
@@ -154,14 +146,13 @@ def main() -> None:
         measured = {ranks: measure(ours, jobs, ranks, WITH_BARS) for ranks in RANKS}
         for ranks in RANKS:
             measured[ranks]["barrier"] = median_barrier(ours, jobs, ranks)
-        experts = measure(ours, jobs, 8, ["moe"]).get("moe", {})
         # NVSHMEM's kernels have no deadline, so one that hangs must not come before the bars above.
         theirs = measure_nvshmem(jobs, ours.args.nvshmem or Path(folder))
         for ranks in RANKS:
             measured[ranks].update(measure(ours, jobs, ranks, ONLY_STEPS))
     bars = [bar for n in RANKS for bar in collective_bars(n, measured[n], theirs.get(n, {}))]
     bars += [bar for n in RANKS for r in measured[n].values() for bar in step_bars(r)]
-    report(bars + expert_bars(experts))
+    report(bars)
 
 
 if __name__ == "__main__":

@@ -1,192 +1,200 @@
-// The memory of a mixture-of-experts layer. experts.go lays it out.
+// The memory of a mixture-of-experts layer, and the arguments of its kernels. experts_layout.go
+// lays the memory out.
+//
+// Within a domain, a dispatch stores rows into the mates' windows, and a combine loads rows from
+// them. Toward each other domain a rank has an outbox, which is paired with an inbox at one member
+// there, its relay. A dispatch puts the outbox's tokens into the inbox, and the relay spreads them
+// as it does its own. A combine goes the other way: the relay sums, and puts one row for each
+// token.
 #pragma once
 
-#include <multipeer/collective.cuh>
+#include "quick.cuh"
 
 namespace multipeer::collective::experts {
 
-// Eight values of bf16: the unit in which rows move.
-struct alignas(16) Octet {
-  uint32_t pairs[4];
+namespace base = multipeer::detail;
+using base::in_global;
+using base::round_up;
+using detail::Kind;
+using detail::smaller;
+
+// The unit in which rows move: eight values of bf16, or sixteen of FP8.
+struct alignas(16) Unit {
+  uint32_t words[4];
 };
 
-// One of a token's choices. All of them travel with the token.
+constexpr uint32_t kScaled = 128;  // values of FP8 that share a scale
+
+// One of a token's choices, once it is routed.
 struct alignas(16) Choice {
-  int16_t rank;         // the expert's rank, or -1 if the choice is masked
-  int16_t source;       // the token's rank
-  uint32_t assignment;  // the row of the expert's result, at the expert's rank
-  uint32_t return_row;  // where that rank sends its part of the sum, if it is not mapped
+  int32_t rank;     // the expert's, or -1 if the choice is masked
+  uint32_t expert;  // among those of that rank
+  uint32_t token;   // among those of its own rank
+  uint32_t assignment;
+  // The token's first choice of the same rank has its row there, and its first choice of the same
+  // domain has its record in the outbox.
+  uint16_t first_of_rank, first_of_domain;
+  uint32_t row, record;
   float weight;
 };
 
-// One term of a token's weighted sum.
-struct alignas(16) Term {
-  const Octet* row;  // or null
-  float weight;
+struct alignas(16) Origin {
+  int32_t rank, token, choice, expert;
 };
 
 struct Summary {
   Code status;
-  uint32_t sent;         // tokens that this rank gave
-  uint32_t received;     // tokens that this rank got
-  uint32_t assignments;  // choices of this rank's experts
-  uint32_t needed;       // the most assignments of any rank
+  uint32_t sent, received, assignments, needed;
 };
 
-// The layer's progress through a dispatch and a combine. Each block has a word of its own, because
-// it may start after another block of the same kernel has ended. The routing kernel sets them all.
-enum class Phase : uint32_t { unused, dispatching, dispatched, unrouted, combining, combined };
+// The start of a routing handle. It is followed by
+//
+//   uint32 offsets[experts_per_rank], counts[experts_per_rank]
+//   uint32 crossing[boxes]                        the tokens in each box
+//   Choice choices[1 + inboxes][tokens][top_k]    from Layer::choices on: its own, and those
+//   relayed
+struct Route {
+  uint64_t identity;  // the layer's
+  uint32_t serial;    // of the dispatch that made it; the same on all members
+  uint32_t given;     // tokens, routed or not
+  Summary summary;
+};
 
-struct CallState {
-  uint32_t given;   // the tokens of the last dispatch, routed or not
-  uint32_t filled;  // a block has filled the whole output of a failed combine
+struct alignas(16) Member {
+  char* base;      // its part of the window, or null outside the domain
+  int32_t outbox;  // toward its domain, or -1
+};
+
+// The other end of a box.
+struct Link {
+  int32_t member;
+  uint32_t box;
+};
+
+// Each block has one for each batch, because it may start after another block has ended.
+struct alignas(16) Progress {
+  uint64_t epoch;    // counts the batch's dispatches and combines
+  uint32_t pending;  // describes the call that has been sent and not received, or is 0
+  uint32_t last;     // of the calls that used the batch's own handle
+};
+enum Last : uint32_t { kNothing, kDispatched, kUnrouted, kCombined };
+
+// The words that a batch's blocks share.
+struct Common {
+  uint64_t met;     // the last epoch in which block 0 has heard from all domains
+  uint64_t packed;  // counts the blocks that have filled their part of the boxes
+  uint32_t filled;  // a block has filled the whole output of a failed call
 };
 
 // What the caller has chosen to handle: Allowance in Go.
 constexpr uint32_t kFailedRouting = 1, kUnpairedCalls = 2;
 
-// Choices are counted into buckets: one for each expert, then one for each rank, then one for bad
-// ids. The tokens are cut into runs, which are counted in parallel. A token's row then follows from
-// sums over the earlier runs and ranks. So rows are always ordered by rank and then by token.
+// A block counts in shared memory if its counters fit this many words.
+constexpr uint32_t kSharedCounters = 4096;
+
+// One batch of a layer.
 struct Layer {
   Window window;
-  uint32_t experts, experts_per_rank, top_k;
-  uint32_t octets;  // in a row
-  uint32_t capacity;
-  uint32_t received_rows;
-  uint32_t returns_per_token;
-  uint32_t allowed;
-  uint64_t number;  // among the layers of its communicator
+  uint64_t number;    // among the layers of its communicator
+  uint64_t identity;  // which no other rank or layer has
+  uint32_t batch, batches;
+  uint32_t experts, experts_per_rank, top_k, hidden, tokens;
+  uint32_t capacity, received_rows, grouped, alignment;
+  uint32_t outboxes, boxes, sources;  // the outboxes come first; `sources` inboxes are in use
+  uint32_t shared_buckets, buckets;   // see experts_route.cuh
+  size_t box_bytes, choices;
 
-  // The window's offsets of the parts that peers read or write.
-  size_t counts;    // uint32_t[members][bucket_stride]
-  size_t choices;   // Choice[tokens][top_k]
-  size_t headers;   // Choice[received][top_k]
-  size_t received;  // rows
-  size_t outputs;   // rows, by assignment
-  size_t partials;  // rows to be returned, by received token
-  size_t returns;   // rows[tokens][returns_per_token]
-
-  // The parts that only this rank uses.
-  char* const* bases;  // each member's part of the window, or null outside the domain
-  Summary* summary;
-  Phase* phases;  // [lanes]
-  CallState* state;
-  uint32_t* offsets;    // [experts_per_rank + 1]
-  uint32_t* rows;       // [capacity]
-  uint32_t* histogram;  // [kMaxRuns][bucket_stride]
-  uint32_t* starts;     // [2][bucket_stride]: where this rank's tokens start, and the totals
-  uint32_t* places;     // [2][tokens][top_k]: a choice's place in its run, by expert and by rank
-  Octet** targets;      // [tokens][top_k]
-  Term* terms;          // [tokens][top_k]
-
-  MULTIPEER_FN size_t row_bytes() const { return octets * sizeof(Octet); }
-  MULTIPEER_FN uint32_t bad_bucket(int members) const { return experts + members; }
-  MULTIPEER_FN uint32_t bucket_stride(int members) const { return (experts + members + 4) / 4 * 4; }
+  // Offsets in the window.
+  size_t received, scales, outputs, offsets, counts, rows, weights, origins, summary;
+  size_t members, mates, links;  // Member[], char*[] and Link[]
+  size_t progress, common;
+  size_t flags;         // uint64_t[blocks][2][mates]
+  size_t arrivals;      // uint64_t[boxes]: an epoch in the high half, and the tokens in the box
+  size_t first_box;     // each has the Choices of `tokens`, and then their records
+  size_t rank_counts;   // Packet[members][shared_buckets / 2]
+  size_t block_counts;  // Packet[blocks][buckets / 2]
+  size_t counters;      // for each block, if they do not fit shared memory
 
   template <class T>
   MULTIPEER_FN T* local(size_t offset) const {
-    return reinterpret_cast<T*>(window.data() + offset);
+    return in_global(reinterpret_cast<T*>(window.data() + offset));
+  }
+  MULTIPEER_FN Member member(int rank) const { return local<Member>(members)[rank]; }
+  MULTIPEER_FN Link link(uint32_t box) const { return local<Link>(links)[box]; }
+  MULTIPEER_FN size_t row_bytes() const { return 2 * size_t{hidden}; }
+  MULTIPEER_FN size_t choices_of_box(uint32_t box) const { return first_box + box * box_bytes; }
+  MULTIPEER_FN size_t records_of_box(uint32_t box) const {
+    return choices_of_box(box) + size_t{tokens} * top_k * sizeof(Choice);
   }
 };
 
-struct Batch {
-  Window window;  // of the tokens
-  size_t offset;
-  const int64_t* ids;
-  const float* weights;
-  size_t tokens;
+// The bits of Request::mode. The members compare those below kSends, and the host's error names
+// them.
+enum Mode : uint32_t {
+  kFloat8 = 1,
+  kKeeps = 2,  // the handle is the caller's
+  kUnweighted = 4,
+  kReturnsWeights = 8,
+  kRouted = 16,  // a dispatch follows the handle
+  kSends = 32,
+  kReceives = 64,
+  kCasts = 128,
+  kCounted = 256,  // `count` is given
 };
 
-constexpr uint32_t kMaxRuns = 256;
-constexpr uint32_t kRepeated = ~0u;  // the place of a choice whose rank has the token already
+// A dispatch or a combine, or half of one.
+struct Request {
+  char* rows;  // the tokens, or their sums
+  float* scales;
+  const int64_t* ids;
+  float* weights;
+  Route* route;
+  uint32_t count, mode, allowed;
+  Lifetime lifetimes[2];  // of the addresses for which the launch has no room
 
-MULTIPEER_FN uint32_t run_length(uint32_t tokens) {
-  const uint32_t even = (tokens + kMaxRuns - 1) / kMaxRuns;
-  return even < 2 ? 2 : even;
-}
+  MULTIPEER_FN bool has(Mode bit) const { return mode & bit; }
+};
 
-MULTIPEER_FN uint32_t run_count(uint32_t tokens) {
-  return (tokens + run_length(tokens) - 1) / run_length(tokens);
-}
+// Finds the parts of a routing handle.
+struct RouteParts {
+  const Layer& layer;
+  Route* route;
 
-// A block's part of some rows.
+  MULTIPEER_FN uint32_t* offsets() const {
+    return in_global(reinterpret_cast<uint32_t*>(route + 1));
+  }
+  MULTIPEER_FN uint32_t* counts() const { return offsets() + layer.experts_per_rank; }
+  MULTIPEER_FN uint32_t* crossing() const { return counts() + layer.experts_per_rank; }
+  MULTIPEER_FN Choice* own() const {
+    return in_global(reinterpret_cast<Choice*>(reinterpret_cast<char*>(route) + layer.choices));
+  }
+  MULTIPEER_FN Choice* relayed(uint32_t box) const {
+    return own() + size_t{1 + box - layer.outboxes} * layer.tokens * layer.top_k;
+  }
+};
+
+// This block's part of some rows.
 struct Span {
-  uint32_t first, count;
+  uint32_t first, end;
 
-  MULTIPEER_FN Span(const Block& block, uint64_t rows)
-      : first(static_cast<uint32_t>(rows * block.id() / block.count())),
-        count(static_cast<uint32_t>(rows * (block.id() + 1) / block.count()) - first) {}
+  MULTIPEER_FN static Span of(uint32_t rows) {
+    const Block block = this_block();
+    return {rows * block.id() / block.count(), rows * (block.id() + 1) / block.count()};
+  }
 };
 
 template <class F>
-MULTIPEER_FN void for_each(const Block& block, uint32_t count, const F& f) {
+MULTIPEER_FN void for_each(uint32_t first, uint32_t end, const F& f) {
+  const Block block = this_block();
   MULTIPEER_NO_UNROLL
-  for (uint32_t i = block.rank(); i < count; i += block.size()) f(i);
+  for (uint32_t i = first + block.rank(); i < end; i += block.size()) f(i);
 }
 
-// A thread's part of a row: kDeep octets, a stride apart, as far as the row goes.
-template <uint32_t kDeep>
-struct Strip {
-  uint32_t first, stride, end;
+// The threads that run in lockstep. On the host device each runs alone.
+constexpr uint32_t kWarp = MULTIPEER_CUDA ? 32 : 1;
 
-  MULTIPEER_FN uint32_t at(uint32_t i) const { return first + i * stride; }
-  MULTIPEER_FN bool has(uint32_t i) const { return at(i) < end; }
-
-  MULTIPEER_FN void load(const Octet* row, Octet (&held)[kDeep]) const {
-    MULTIPEER_UNROLL
-    for (uint32_t i = 0; i < kDeep; ++i) held[i] = row && has(i) ? row[at(i)] : Octet{};
-  }
-
-  MULTIPEER_FN void store(Octet* row, const Octet (&held)[kDeep]) const {
-    MULTIPEER_UNROLL
-    for (uint32_t i = 0; i < kDeep; ++i) {
-      if (has(i)) row[at(i)] = held[i];
-    }
-  }
-};
-
-// Calls f(row, strip) for the strips of the block's rows. Neighbouring threads get neighbouring
-// octets.
-template <uint32_t kDeep, class F>
-MULTIPEER_FN void for_strips(const Block& block, const Layer& layer, Span rows, const F& f) {
-  const uint32_t strips = (layer.octets + kDeep - 1) / kDeep;
-  for_each(block, rows.count * strips, [&](uint32_t i) {
-    f(rows.first + i / strips, Strip<kDeep>{i % strips, strips, layer.octets});
-  });
-}
-
-// Queues a put, from one thread, to a member that is not mapped.
-MULTIPEER_OUTLINE Status put(const Communicator& comm, int member, Place dst, Place src,
-                             size_t bytes) {
-  return comm.team()
-      .peer(member)
-      .channel(this_block().id() % comm.team().channels())
-      .put_async(this_thread(), *dst.window, dst.offset, *src.window, src.offset, bytes);
-}
-
-// Returns this block's lane. Its calls compare the kind of call and the layer's number.
-MULTIPEER_FN Lane lane_for(const Communicator& comm, const Layer& layer, detail::Kind kind,
-                           bool ends_reads = false) {
-  using multipeer::detail::Access;
-  const detail::Share share =
-      detail::share_of(detail::Signature::of(kind, layer.number), 0, 0, ends_reads);
-  return Access::make<Lane>(Access::data(comm), this_block().id(), share);
-}
-
-// Ends a kernel's work with a barrier of all members. An error on any thread fails the transport.
-MULTIPEER_FN Status end_step(const Block& block, const Communicator& comm, const Layer& layer,
-                             const Lane& lane, Status mine) {
-  if (!mine) static_cast<void>(comm.team().abort(mine));
-  const Status met = lane.barrier(block);
-  if (!met && block.is_leader()) layer.summary->status = met.code();
-  return met;
-}
-
-MULTIPEER_FN void fill_with_nan(const Block& block, const Layer& layer, void* start, Span rows) {
-  detail::fill_with_nan(block.rank(), block.size(),
-                        static_cast<char*>(start) + rows.first * layer.row_bytes(),
-                        rows.count * layer.row_bytes());
-}
+MULTIPEER_FN uint32_t lane_in_warp() { return this_block().rank() % kWarp; }
+MULTIPEER_FN uint32_t warp_in_block() { return this_block().rank() / kWarp; }
+MULTIPEER_FN uint32_t warps_in_block() { return this_block().size() / kWarp; }
 
 }  // namespace multipeer::collective::experts

@@ -5,58 +5,48 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"sync/atomic"
 
 	"github.com/multipeer/multipeer/device"
-	"github.com/multipeer/multipeer/devicehandle"
 	"github.com/multipeer/multipeer/internal/backend/prebuilt"
 	"github.com/multipeer/multipeer/internal/errmsg"
 	"github.com/multipeer/multipeer/internal/layout"
 	"github.com/multipeer/multipeer/transport"
 )
 
-//go:generate ../internal/backend/prebuilt/generate.sh experts.cu sm_80
+//go:generate ../internal/backend/prebuilt/generate.sh experts.cu sm_80 cubins
 
 var (
 	//go:embed ptx/experts.sm_80.ptx
 	expertsPTX []byte
 
-	expertsCode = prebuilt.Code{SM80: expertsPTX}
+	expertsCode = prebuilt.Code{SM80: expertsPTX, Cubins: cubins, Name: "experts"}
 )
 
 // Experts moves the tokens of a mixture-of-experts layer to their experts and back. The experts are divided
-// among the members in equal consecutive runs, the last of which may be short. A row is Hidden values of bf16.
+// among the members in equal consecutive runs, the last of which may be short.
 //
 // A layer is three steps on one stream, none of which involves the host:
 //
-//  1. [Experts.Dispatch] fills Received, Offsets and Rows.
+//  1. [ExpertBatch.Dispatch] fills Received, Offsets and Rows.
 //  2. The caller's kernels run local expert i on assignments Offsets[i] to Offsets[i+1]-1. Assignment a
 //     takes row Rows[a] of Received, and gives row a of Outputs.
-//  3. [Experts.Combine] sums each token's outputs by their weights.
+//  3. [ExpertBatch.Combine] sums each token's outputs by their weights.
 //
-// Each dispatch is followed by one combine, and must be one that can be routed. Anything else fails the
-// transport, unless the caller has chosen to handle it with [Experts.Allow].
-//
-// These count among the communicator's calls. The slices stay in place until Close, and need no Free.
+// These count among the communicator's calls.
 type Experts struct {
-	// Received holds each token once, however many of its experts are here, by rank and then by token.
-	Received *transport.Window
-	// Offsets holds a uint32 for each expert of a full run, and one more.
-	Offsets *transport.Window
-	// Rows holds a uint32 for each assignment. Those of one expert ascend.
-	Rows *transport.Window
-	// Outputs has a row for each assignment.
-	Outputs *transport.Window
-	// Routing holds the last dispatch's [Routing].
-	Routing *transport.Window
+	// The first of Batches, whose windows and calls are thus the layer's too.
+	*ExpertBatch
+	// Batches can be in flight at the same time.
+	Batches []*ExpertBatch
 
-	comm    *Communicator
-	options ExpertOptions
-	kernels [len(expertKernels)]*device.Kernel
-	window  *transport.Window
-	layer   layer
-	allowed atomic.Uint32
-	closed  atomic.Bool
+	comm              *Communicator
+	options           ExpertOptions
+	dispatch, combine *device.Kernel
+	window            *transport.Window
+	allowed           atomic.Uint32
+	closed            atomic.Bool
 }
 
 // An Allowance is a set of cases that a layer's caller handles itself, so that they do not fail the transport.
@@ -66,7 +56,8 @@ const (
 	// FailedRouting lets the transport outlive a batch that exceeds the capacity, or has an id that is no
 	// expert's. The caller must then read [Routing]. Another dispatch may follow, or a combine, which gives NaN.
 	FailedRouting Allowance = 1 << iota
-	// UnpairedCalls lets a dispatch follow a dispatch, whose tokens it replaces, and a combine follow a combine.
+	// UnpairedCalls lets a dispatch follow a dispatch, whose tokens it replaces, and a combine follow a combine. Calls
+	// that are given a handle may always do so.
 	UnpairedCalls
 )
 
@@ -78,28 +69,6 @@ func (e *Experts) Allow(allowed Allowance) error {
 	e.allowed.Store(uint32(allowed))
 	return nil
 }
-
-// Routing is the outcome of a dispatch.
-type Routing struct {
-	// Status is the same on all members. Unless it is OK no token moves and the Offsets are zero.
-	// NoRoom (see Needed) and BadArgument (an id that is no expert's) are for [FailedRouting].
-	Status devicehandle.Status
-	// Sent and Received count this rank's tokens, and Assignments the rows of its Outputs.
-	Sent, Received, Assignments uint32
-	// Needed is the least [ExpertOptions.Capacity] that holds this batch.
-	Needed uint32
-}
-
-const (
-	countChoices = iota
-	route
-	dispatch
-	index
-	giveBack
-	gatherSums
-)
-
-var expertKernels = [...]string{countChoices: "count", route: "route", dispatch: "dispatch", index: "index", giveBack: "give_back", gatherSums: "gather"}
 
 // NewExperts makes the buffers of a layer. It is collective over the communicator's members, who must give
 // the same options, and an error on one is an error on all.
@@ -117,7 +86,7 @@ func NewExperts(ctx context.Context, c *Communicator, o ExpertOptions) (*Experts
 
 func (e *Experts) open(ctx context.Context, o ExpertOptions) (err error) {
 	team := e.comm.Team()
-	if e.options, err = o.resolved(team.Size()); err == nil {
+	if e.options, err = o.resolved(team.Size(), e.comm.Lanes()); err == nil {
 		err = e.load(team.Transport().Device())
 	}
 	options, err := transport.AgreeIn(ctx, team, e.options, err)
@@ -129,16 +98,26 @@ func (e *Experts) open(ctx context.Context, o ExpertOptions) (err error) {
 			err = errmsg.BadArgumentf("its options are (%s) and rank %d's are (%s); all members must give the same", e.options.describe(), rank, theirs.describe())
 		}
 	}
-	parts := e.options.layOut(team.Size(), e.networked())
 	if _, err = transport.AgreeIn(ctx, team, true, err); err != nil {
 		return err
 	}
-	if e.window, err = team.NewWindow(ctx, parts.bytes); err != nil {
+
+	seats, plan := newSeating(e.comm.team.Domains(), team.Rank()), windowPlan{sizes: map[int]int{}}
+	shape, handles := e.options.shape(&seats, &plan), make([]int, e.options.Batches)
+	shape.Number, shape.Identity = e.comm.layers.Add(1), rand.Uint64()|1
+	for i := range handles {
+		b := &ExpertBatch{experts: e, layer: shape}
+		e.options.layOut(&b.layer, &seats, &plan)
+		b.layer.Batch, handles[i], e.Batches = uint32(i), plan.take(shape.handleBytes()), append(e.Batches, b)
+	}
+	if e.window, err = team.NewWindow(ctx, plan.bytes); err != nil {
 		return err
 	}
-	if _, err = transport.AgreeIn(ctx, team, true, e.bind(&parts)); err == nil {
-		e.layer.Number = e.comm.layers.Add(1)
+	e.ExpertBatch = e.Batches[0]
+	for i, b := range e.Batches {
+		err = errors.Join(err, b.bind(&plan, handles[i]))
 	}
+	_, err = transport.AgreeIn(ctx, team, true, errors.Join(err, e.writeTables(&seats)))
 	return err
 }
 
@@ -152,30 +131,28 @@ func (e *Experts) load(dev *device.Device) (err error) {
 	if err != nil {
 		return fmt.Errorf("cannot load its kernels: %w", err)
 	}
-	for i := 0; i < len(e.kernels) && err == nil; i++ {
-		e.kernels[i], err = module.Kernel("mp_layer_" + expertKernels[i])
+	reach := "within"
+	if e.networked() {
+		reach = "across"
+	}
+	if e.dispatch, err = module.Kernel("mp_layer_dispatch_" + reach); err == nil {
+		e.combine, err = module.Kernel("mp_layer_combine_" + reach)
 	}
 	return err
 }
 
-// bind points the kernels' argument and the caller's slices into the window.
-func (e *Experts) bind(p *layerParts) (err error) {
-	team := e.comm.team
-	e.layer = p.layer(&e.options, e.window)
-	slice := func(part extent) (w *transport.Window) {
-		if err == nil {
-			w, err = e.window.Slice(part.offset, part.bytes)
-		}
-		return w
+func (e *Experts) writeTables(s *seating) (err error) {
+	team, bases := e.comm.team, make([]device.Ptr, len(e.comm.mates))
+	for i, member := range e.comm.mates {
+		bases[i] = e.window.PeerPtr(team.ToWorld(member))
+		s.members[member].Base = bases[i]
 	}
-	e.Received, e.Offsets, e.Rows = slice(p.received), slice(p.offsets), slice(p.rows)
-	e.Outputs, e.Routing = slice(p.outputs), slice(p.summary)
-
-	bases := make([]device.Ptr, team.Size())
-	for _, member := range e.comm.mates {
-		bases[member] = e.window.PeerPtr(team.ToWorld(member))
+	for offset, table := range map[int][]byte{
+		e.layer.Members: layout.Bytes(s.members...), e.layer.Mates: layout.Bytes(bases...), e.layer.Links: layout.Bytes(s.links...),
+	} {
+		err = errors.Join(err, team.Transport().Device().Write(e.window.Ptr().Add(offset), table))
 	}
-	return errors.Join(err, team.Transport().Device().Write(e.layer.Bases, layout.Bytes(bases...)))
+	return err
 }
 
 // Local returns the first of this rank's experts, and how many it has.
@@ -185,70 +162,8 @@ func (e *Experts) Local() (first, count int) {
 	return first, min(each, e.options.Experts-first)
 }
 
-// Dispatch queues the sending of count rows, which may differ between ranks and may be none. ids points to
-// TopK int64 for each: its experts, or -1 for a masked choice. weights points to as many float32. The kernels
-// read all three when they run, so a graph can be replayed with others.
-func (e *Experts) Dispatch(s *device.Stream, tokens Place, count int, ids, weights device.Ptr) error {
-	tokens, err := e.comm.resolve("input", one(tokens), count, e.options.rowBytes())
-	switch {
-	case err != nil:
-	case tokens.Window == nil:
-		err = errmsg.BadArgumentf("the input must lie in a window")
-	case count > e.options.Tokens:
-		err = errmsg.BadArgumentf("there are %d tokens, and the option tokens allows %d", count, e.options.Tokens)
-	case tokens.Offset%octetBytes != 0:
-		err = errmsg.BadArgumentf("the input's offset, %d, must be a multiple of %d", tokens.Offset, octetBytes)
-	case count > 0 && overlap(tokens.ptr(), count*e.options.rowBytes(), e.Received.Ptr(), e.Received.Size()):
-		err = errmsg.BadArgumentf("the input lies in the layer's received rows, which the dispatch overwrites")
-	case count > 0 && (ids == 0 || weights == 0 || ids%8 != 0 || weights%4 != 0):
-		err = errmsg.BadArgumentf("ids and weights must be set, and aligned")
-	default:
-		b := batch{Window: tokens.Window.Handle(), Offset: tokens.Offset, IDs: ids, Weights: weights, Tokens: count}
-		kernels := []launch{e.kernel(countChoices, b), e.kernel(route, b), e.kernel(dispatch, b), e.kernel(index)}
-		for i := range kernels {
-			kernels[i].windows, kernels[i].addresses = append(kernels[i].windows, tokens.Window), []device.Ptr{ids, weights}
-		}
-		err = e.submit(s, kernels...)
-	}
-	return e.comm.explain("dispatch", err)
-}
-
-// Combine queues the sums of the last dispatch: a row at dst, a multiple of 16, for each token that this rank
-// gave. One whose choices are all masked gets zeros. The sums are made in float32, and have the same bits in
-// every run; a rank of another domain rounds its part to bf16 first.
-func (e *Experts) Combine(s *device.Stream, dst device.Ptr) (err error) {
-	switch {
-	case dst == 0 || dst%octetBytes != 0:
-		err = errmsg.BadArgumentf("the output's address, %v, must be set, and a multiple of %d", dst, octetBytes)
-	case overlap(dst, 1, e.Outputs.Ptr(), e.Outputs.Size()):
-		err = errmsg.BadArgumentf("the output lies in the experts' outputs, which the combine reads")
-	default:
-		sum := e.kernel(gatherSums, dst)
-		sum.addresses = []device.Ptr{dst}
-		if e.networked() {
-			err = e.submit(s, e.kernel(giveBack), sum)
-		} else {
-			err = e.submit(s, sum)
-		}
-	}
-	return e.comm.explain("combine", err)
-}
-
-func (e *Experts) kernel(which int, more ...any) launch {
-	blocks, arg := e.comm.Lanes(), e.layer
-	if which == route {
-		blocks = 1
-	}
-	arg.Allowed = Allowance(e.allowed.Load())
-	return launch{kernel: e.kernels[which], blocks: blocks, args: append([]any{arg}, more...), windows: []*transport.Window{e.window}}
-}
-
-func (e *Experts) submit(s *device.Stream, kernels ...launch) error {
-	if e.closed.Load() {
-		return errors.New("the experts have been closed")
-	}
-	return e.comm.submit(s, kernels...)
-}
+// HandleBytes returns the size of a routing handle: see [Tokens.Handle].
+func (e *Experts) HandleBytes() int { return e.layer.handleBytes() }
 
 // Close frees the buffers. It waits, and is collective, as [Communicator.Close] is.
 func (e *Experts) Close(ctx context.Context) error {

@@ -1,113 +1,111 @@
-// Combine: each token's weighted sum of its experts' results, in floats and in the order of its
-// choices.
+// Combine. The send declares the rank's outputs ready, and sums and ships those of its domain for
+// the tokens that it has relayed. The receive sums for the rank's own tokens.
 #pragma once
 
-#include "experts.cuh"
+#include "experts_exchange.cuh"
+#include "experts_rows.cuh"
 
 namespace multipeer::collective::experts {
 
-constexpr uint32_t kSumDeep = 2, kSumWide = 4;  // eight loads in flight
+template <bool kAcross>
+class Combiner {
+ public:
+  MULTIPEER_FN Combiner(const Communicator& comm, const Layer& layer, const Request& request)
+      : x_(comm, layer, request, Kind::combine), layer_(layer), request_(request) {}
 
-template <class TermOf>
-MULTIPEER_FN void sum_strip(Octet* dst, Strip<kSumDeep> strip, uint32_t terms,
-                            const TermOf& term_of) {
-  float sums[kSumDeep][8] = {};
-  MULTIPEER_NO_UNROLL
-  for (uint32_t first = 0; first < terms; first += kSumWide) {
-    Term batch[kSumWide];
-    Octet held[kSumWide][kSumDeep];
-    MULTIPEER_UNROLL
-    for (uint32_t k = 0; k < kSumWide; ++k)
-      batch[k] = first + k < terms ? term_of(first + k) : Term{nullptr, 0};
-    MULTIPEER_UNROLL
-    for (uint32_t k = 0; k < kSumWide; ++k) strip.load(batch[k].row, held[k]);
-    MULTIPEER_UNROLL
-    for (uint32_t n = 0; n < kSumWide * kSumDeep * 8; ++n) {
-      const uint32_t k = n / 8 / kSumDeep, i = n / 8 % kSumDeep, lane = n % 8;
-      const BFloat16 value{static_cast<uint16_t>(held[k][i].pairs[lane / 2] >> lane % 2 * 16)};
-      sums[i][lane] += batch[k].weight * to_float(value);
+  MULTIPEER_FN void run() {
+    x_.run(
+        [&] {
+          return (!request_.has(kSends) || send()) && (!request_.has(kReceives) || receive());
+        },
+        [&](bool whole) { spoil(whole ? Span{0, x_.route.given} : Span::of(x_.route.given)); });
+  }
+
+ private:
+  MULTIPEER_FN Rows in_box(uint32_t box) const {
+    return Rows::in_box(layer_, box, layer_.row_bytes(),
+                        request_.has(kReturnsWeights) ? layer_.top_k : 0);
+  }
+
+  MULTIPEER_FN bool send() {
+    x_.note(kCombined);
+    x_.signal(kReady);
+    if constexpr (kAcross) {
+      if (!x_.block.all(x_.meet() && x_.await(kReady))) return false;
+      const uint32_t end = layer_.outboxes + layer_.sources;
+      for (uint32_t box = layer_.outboxes; box < end; ++box) {
+        gather(x_.parts.relayed(box), x_.parts.crossing()[box], in_box(box), false,
+               [] { return true; });
+      }
+      return x_.confirm() && x_.ship(layer_.outboxes, end, in_box(0).stride);
     }
+    return true;
   }
-  Octet result[kSumDeep] = {};
-  MULTIPEER_UNROLL
-  for (uint32_t n = 0; n < kSumDeep * 8; ++n) {
-    result[n / 8].pairs[n % 8 / 2] |= uint32_t{to_bfloat16(sums[n / 8][n % 8]).bits} << n % 2 * 16;
+
+  MULTIPEER_FN bool receive() const {
+    for (uint32_t box = 0, tokens; kAcross && box < layer_.outboxes; ++box) {
+      if (!x_.await_box(box, tokens)) return false;
+    }
+    const Rows sums{request_.rows, layer_.row_bytes(), request_.weights, layer_.top_k};
+    const auto may_start = [&] {
+      if (kAcross) return true;
+      const bool ready = x_.meet() && x_.await(kReady);
+      stream::let_next_kernel_start();
+      return ready;
+    };
+    if (!gather(x_.parts.own(), x_.route.summary.sent, sums, kAcross, may_start)) return false;
+    x_.signal(kDone);
+    if (x_.route.summary.status != Code::ok) spoil(Span::of(x_.route.given));
+    return x_.block.all(x_.await(kDone));
   }
-  strip.store(dst, result);
-}
 
-// Sums this rank's results for each token that came over the network, and returns one row for it.
-MULTIPEER_FN void return_partials(const Block& block, const Communicator& comm,
-                                  const Layer& layer) {
-  const int rank = comm.team().rank();
-  const Span rows(block, layer.summary->received);
-  const auto header = [&](uint32_t row) {
-    return layer.local<Choice>(layer.headers) + size_t{row} * layer.top_k;
-  };
-  const auto partial = [&](uint32_t row) { return layer.partials + row * layer.row_bytes(); };
-
-  for_strips<kSumDeep>(block, layer, rows, [&](uint32_t row, Strip<kSumDeep> strip) {
-    if (layer.bases[header(row)->source]) return;
-    sum_strip(layer.local<Octet>(partial(row)), strip, layer.top_k, [&](uint32_t k) -> Term {
-      const Choice choice = header(row)[k];
-      if (choice.rank != rank) return {nullptr, 0};
-      return {layer.local<Octet>(layer.outputs + choice.assignment * layer.row_bytes()),
-              choice.weight};
+  // Sums the domain's outputs for some tokens, and `with_returns` what the relays have returned.
+  template <class MayStart>
+  MULTIPEER_FN bool gather(const Choice* choices, uint32_t tokens, const Rows& to,
+                           bool with_returns, const MayStart& may_start) const {
+    const auto end_of = [&](uint32_t i) {
+      const Choice choice = choices[i];
+      End end{};
+      if (choice.rank < 0) return end;
+      if (const Member at = layer_.member(choice.rank); at.base) {
+        end.row =
+            Rows{at.base + layer_.outputs, layer_.row_bytes(), nullptr, 0}.row(choice.assignment);
+        end.weight = request_.has(kUnweighted) ? 1 : choice.weight;
+      } else if (with_returns && choice.first_of_domain == i % layer_.top_k) {
+        end.row = in_box(at.outbox).row(choice.record), end.weight = 1;
+      }
+      return end;
+    };
+    const Span span = Span::of(tokens);
+    if (!sum(layer_, to, span, end_of, may_start)) return false;
+    if (!request_.has(kReturnsWeights)) return true;
+    for_each(span.first * layer_.top_k, span.end * layer_.top_k, [&](uint32_t i) {
+      const uint32_t k = i % layer_.top_k;
+      const Choice choice = choices[i];
+      const Member at = choice.rank < 0 ? Member{nullptr, -1} : layer_.member(choice.rank);
+      float weight = 0;
+      if (at.base) {
+        weight = reinterpret_cast<const float*>(at.base + layer_.weights)[choice.assignment];
+      } else if (with_returns && at.outbox >= 0) {
+        weight = in_box(at.outbox).floats_of(choices[i - k + choice.first_of_domain].record)[k];
+      }
+      to.floats_of(i / layer_.top_k)[k] = weight;
     });
-  });
-  block.sync();
-  Status status;
-  for_each(block, rows.count, [&](uint32_t i) {
-    const Choice* choice = header(rows.first + i);
-    if (!status || layer.bases[choice->source]) return;
-    while (choice->rank != rank) ++choice;
-    status = put(comm, choice->source,
-                 {layer.window, layer.returns + choice->return_row * layer.row_bytes()},
-                 {layer.window, partial(rows.first + i)}, layer.row_bytes());
-  });
-  static_cast<void>(
-      end_step(block, comm, layer, lane_for(comm, layer, detail::Kind::combine), status));
-}
-
-// Starts a combine. It returns false if the rank has failed, or if no dispatch came before.
-MULTIPEER_FN bool begin_combine(const Block& block, const Communicator& comm, const Layer& layer) {
-  const Phase phase = layer.phases[block.id()];
-  if (!block.all(comm.team().healthy())) return false;
-  if (phase == Phase::unused || (phase == Phase::combined && !(layer.allowed & kUnpairedCalls))) {
-    static_cast<void>(detail::blame(comm.team(), comm.team().rank(), detail::Mistake::no_dispatch));
-    return false;
+    x_.block.sync();
+    return true;
   }
-  if (block.is_leader()) layer.phases[block.id()] = Phase::combining;
-  return true;
-}
 
-// The first barrier shows that every rank's results are ready. The second shows that no rank still
-// reads them.
-MULTIPEER_FN Status sum_tokens(const Block& block, const Communicator& comm, const Layer& layer,
-                               Octet* dst) {
-  const Status ready = lane_for(comm, layer, detail::Kind::combine).barrier(block);
-  if (ready) {
-    for_strips<kSumDeep>(block, layer, Span(block, layer.summary->sent),
-                         [&](uint32_t token, Strip<kSumDeep> strip) {
-                           const Term* terms = layer.terms + token * layer.top_k;
-                           sum_strip(dst + size_t{token} * layer.octets, strip, layer.top_k,
-                                     [=](uint32_t k) { return terms[k]; });
-                         });
+  MULTIPEER_FN void spoil(Span span) const {
+    const size_t rows = span.end - span.first;
+    fill_with_nan(request_.rows + span.first * layer_.row_bytes(), rows * layer_.row_bytes());
+    if (request_.has(kReturnsWeights))
+      fill_with_nan(request_.weights + span.first * layer_.top_k,
+                    rows * layer_.top_k * sizeof(float));
   }
-  return end_step(block, comm, layer, lane_for(comm, layer, detail::Kind::combine, true), ready);
-}
 
-// The last kernel of a combine. The first block that fails fills all rows with NaN, because a block
-// that starts after the failure cannot tell that the call has begun.
-MULTIPEER_FN void finish_combine(const Block& block, const Communicator& comm, const Layer& layer,
-                                 Octet* dst) {
-  const bool summed = static_cast<bool>(sum_tokens(block, comm, layer, dst));
-  if (block.is_leader()) layer.phases[block.id()] = Phase::combined;
-  if (MULTIPEER_LIKELY(block.all(summed && layer.summary->status == Code::ok))) return;
-  Span rows(block, layer.state->given);
-  if (!summed && block.all(!block.is_leader() || multipeer::detail::claim(&layer.state->filled, 1)))
-    rows.first = 0, rows.count = layer.state->given;
-  fill_with_nan(block, layer, dst, rows);
-}
+  Exchange<kAcross> x_;
+  const Layer& layer_;
+  const Request& request_;
+};
 
 }  // namespace multipeer::collective::experts

@@ -1,134 +1,168 @@
-// Dispatch: a token is read once, and goes once to each rank that has any of its experts.
+// Dispatch. The send routes the rank's tokens, ships them to the other domains, and stores them at
+// its mates. The receive stores the tokens that it relays, and waits for all that its mates store.
 #pragma once
 
-#include "experts.cuh"
+#include "experts_route.cuh"
+#include "experts_rows.cuh"
 
 namespace multipeer::collective::experts {
 
+template <bool kAcross>
 class Dispatcher {
  public:
-  MULTIPEER_FN Dispatcher(const Communicator& comm, const Layer& layer, const Batch& batch)
-      : comm_(comm), layer_(layer), batch_(batch), tokens_(block_, batch.tokens) {}
+  MULTIPEER_FN Dispatcher(const Communicator& comm, const Layer& layer, const Request& request)
+      : x_(comm, layer, request, Kind::dispatch), layer_(layer), request_(request) {}
 
-  MULTIPEER_FN void run() const {
-    const uint32_t first = tokens_.first * layer_.top_k, choices = tokens_.count * layer_.top_k;
-    for_each(block_, choices, [&](uint32_t i) { resolve(first + i); });
-    block_.sync();
-    Status status;
-    for_each(block_, choices, [&](uint32_t i) {
-      if (status) status = announce(first + i);
-    });
-    for_strips<kDeep>(block_, layer_, tokens_,
-                      [&](uint32_t token, Strip<kDeep> strip) { copy(token, strip); });
-    static_cast<void>(
-        end_step(block_, comm_, layer_, lane_for(comm_, layer_, detail::Kind::dispatch), status));
+  MULTIPEER_FN void run() {
+    x_.run(
+        [&] {
+          return (!request_.has(kSends) || send()) && (!request_.has(kReceives) || receive());
+        },
+        [&](bool whole) { spoil(whole); });
   }
 
  private:
-  static constexpr uint32_t kDeep = 4;
-
-  MULTIPEER_FN Choice* choices() const { return layer_.local<Choice>(layer_.choices); }
-  MULTIPEER_FN size_t token_offset(uint32_t token) const {
-    return batch_.offset + token * layer_.row_bytes();
+  MULTIPEER_FN size_t row_bytes() const {
+    return request_.has(kFloat8) ? layer_.hidden : layer_.row_bytes();
+  }
+  MULTIPEER_FN uint32_t scales() const {
+    return request_.has(kFloat8) ? layer_.hidden / kScaled : 0;
+  }
+  MULTIPEER_FN Rows in_box(uint32_t box) const {
+    return Rows::in_box(layer_, box, row_bytes(), scales());
+  }
+  MULTIPEER_FN Rows received_at(char* base) const {
+    return {base + layer_.received, row_bytes(), reinterpret_cast<float*>(base + layer_.scales),
+            scales()};
+  }
+  MULTIPEER_FN static End end_in(const Rows& rows, uint32_t i) {
+    return {rows.row(i), {rows.floats_of(i)}};
   }
 
-  MULTIPEER_FN uint32_t place(uint32_t token, uint32_t bucket, uint32_t in_run) const {
-    const uint32_t run = token / run_length(static_cast<uint32_t>(batch_.tokens));
-    return layer_.starts[bucket] +
-           layer_.histogram[run * layer_.bucket_stride(comm_.team().size()) + bucket] + in_run;
+  MULTIPEER_FN bool send() {
+    x_.signal(kReady);
+    bool moves = x_.route.summary.status == Code::ok;
+    if (x_.routes() ? !Router<kAcross>(x_).run(moves)
+                    : !x_.block.all(x_.meet() && x_.await(kReady)))
+      return false;
+    x_.note(moves ? kDispatched : kUnrouted);
+    const Span span = Span::of(moves ? request_.count : 0);
+    const Rows tokens{request_.rows, request_.has(kCasts) ? layer_.row_bytes() : row_bytes(),
+                      request_.scales, scales()};
+    if constexpr (kAcross) {
+      spread(layer_, tokens, request_.mode, span, [&](uint32_t i) { return pack(i); });
+      if (!x_.ship(0, layer_.outboxes, in_box(0).stride)) return false;
+    } else {
+      stream::let_next_kernel_start();
+    }
+    spread(layer_, tokens, request_.mode, span,
+           [&](uint32_t i) { return assign(x_.parts.own(), i, x_.comm.team().rank()); });
+    if (!kAcross) x_.signal(kDone);
+    describe(moves);
+    return true;
   }
 
-  // The row that a choice's token gets at its rank, or kRepeated.
-  MULTIPEER_FN uint32_t row_of(uint32_t i, int rank) const {
-    const uint32_t in_run = layer_.places[batch_.tokens * layer_.top_k + i];
-    return in_run == kRepeated ? kRepeated : place(i / layer_.top_k, layer_.experts + rank, in_run);
-  }
-
-  // Works out where choice i goes, and where its result will be. A mapped rank's result is read in
-  // place. Any other rank sums its results for the token, and returns one row.
-  MULTIPEER_FN void resolve(uint32_t i) const {
-    const int64_t id = batch_.ids[i];
-    Choice choice{-1, static_cast<int16_t>(comm_.team().rank()), 0, 0, 0};
-    Octet* target = nullptr;
-    Term term{nullptr, 0};
-    if (id >= 0) {
-      const uint32_t token = i / layer_.top_k, expert = static_cast<uint32_t>(id);
-      const uint32_t rank = expert / layer_.experts_per_rank, row = row_of(i, rank);
-      choice.rank = static_cast<int16_t>(rank);
-      choice.assignment = place(token, expert, layer_.places[i]);
-      choice.return_row = token * layer_.returns_per_token +
-                          (layer_.returns_per_token < layer_.top_k ? rank : i % layer_.top_k);
-      choice.weight = batch_.weights[i];
-      if (char* base = layer_.bases[rank]) {
-        term = {reinterpret_cast<Octet*>(base + layer_.outputs +
-                                         choice.assignment * layer_.row_bytes()),
-                choice.weight};
-        if (row != kRepeated)
-          target = reinterpret_cast<Octet*>(base + layer_.received + row * layer_.row_bytes());
-      } else if (row != kRepeated) {
-        term = {layer_.local<Octet>(layer_.returns + choice.return_row * layer_.row_bytes()), 1};
+  MULTIPEER_FN bool receive() const {
+    if constexpr (kAcross) {
+      for (uint32_t box = layer_.outboxes; box < layer_.outboxes + layer_.sources; ++box) {
+        if (!relay(box)) return false;
       }
+      x_.signal(kDone);
     }
-    choices()[i] = choice;
-    layer_.targets[i] = target;
-    layer_.terms[i] = term;
+    return x_.block.all(x_.await(kDone));
   }
 
-  // Sends a token's choices to the rank of choice i, and the token too if that is not mapped.
-  MULTIPEER_FN Status announce(uint32_t i) const {
-    const int rank = choices()[i].rank;
-    const uint32_t row = rank < 0 ? kRepeated : row_of(i, rank), token = i / layer_.top_k;
-    if (row == kRepeated) return Code::ok;
-    const size_t bytes = layer_.top_k * sizeof(Choice), header = layer_.headers + row * bytes;
-    if (char* base = layer_.bases[rank]) {
-      for (uint32_t k = 0; k < layer_.top_k; ++k) {
-        reinterpret_cast<Choice*>(base + header)[k] = choices()[token * layer_.top_k + k];
-      }
-      return Code::ok;
-    }
-    const Status sent = put(comm_, rank, {layer_.window, header},
-                            {layer_.window, layer_.choices + token * bytes}, bytes);
-    if (!sent) return sent;
-    return put(comm_, rank, {layer_.window, layer_.received + row * layer_.row_bytes()},
-               {batch_.window, token_offset(token)}, layer_.row_bytes());
+  // Returns the record in an outbox to which the rank's choice i leads.
+  MULTIPEER_FN End pack(uint32_t i) const {
+    const uint32_t k = i % layer_.top_k;
+    const Choice *choices = x_.parts.own() + i - k, choice = choices[k];
+    const int32_t box = choice.rank < 0 ? -1 : layer_.member(choice.rank).outbox;
+    if (box < 0 || choice.first_of_domain != k) return {};
+    Choice* copies =
+        layer_.local<Choice>(layer_.choices_of_box(box)) + choice.record * layer_.top_k;
+    for (uint32_t j = 0; x_.routes() && j < layer_.top_k; ++j) copies[j] = choices[j];
+    return end_in(in_box(box), choice.record);
   }
 
-  MULTIPEER_FN void copy(uint32_t token, Strip<kDeep> strip) const {
-    Octet held[kDeep];
-    strip.load(reinterpret_cast<const Octet*>(batch_.window.data() + token_offset(token)), held);
-    for (uint32_t k = 0; k < layer_.top_k; ++k) {
-      if (Octet* target = layer_.targets[token * layer_.top_k + k]) strip.store(target, held);
+  // Tells a mate of choice i, if it is one of its experts, and returns the row that it leads to.
+  MULTIPEER_FN End assign(const Choice* choices, uint32_t i, int source) const {
+    const Choice choice = choices[i];
+    char* const base = choice.rank < 0 ? nullptr : layer_.member(choice.rank).base;
+    if (!base) return {};
+    const uint32_t k = i % layer_.top_k, a = choice.assignment;
+    const uint32_t row = layer_.grouped ? a : choices[i - k + choice.first_of_rank].row;
+    record(base, a, row, choice.weight,
+           {source, static_cast<int32_t>(choice.token), static_cast<int32_t>(k),
+            static_cast<int32_t>(choice.expert)});
+    return layer_.grouped || choice.first_of_rank == k ? end_in(received_at(base), row) : End{};
+  }
+
+  MULTIPEER_FN void record(char* base, uint32_t a, uint32_t row, float weight,
+                           Origin origin) const {
+    in_global(reinterpret_cast<uint32_t*>(base + layer_.rows))[a] = row;
+    in_global(reinterpret_cast<float*>(base + layer_.weights))[a] = weight;
+    in_global(reinterpret_cast<Origin*>(base + layer_.origins))[a] = origin;
+  }
+
+  MULTIPEER_FN bool relay(uint32_t box) const {
+    uint32_t tokens;
+    if (!x_.await_box(box, tokens)) return false;
+    const Span span = Span::of(tokens);
+    Choice* choices = x_.parts.relayed(box);
+    if (x_.routes()) {
+      const Choice* arrived = layer_.local<Choice>(layer_.choices_of_box(box));
+      for_each(span.first * layer_.top_k, span.end * layer_.top_k,
+               [&](uint32_t i) { choices[i] = arrived[i]; });
+      if (x_.block.id() == 0 && x_.block.is_leader()) x_.parts.crossing()[box] = tokens;
+      x_.block.sync();
+    }
+    spread(layer_, in_box(box), request_.mode & ~kCasts, span,
+           [&](uint32_t i) { return assign(choices, i, layer_.link(box).member); });
+    return true;
+  }
+
+  // Fills in what no other rank writes. A block takes the experts that it has laid out.
+  MULTIPEER_FN void describe(bool moves) const {
+    const uint32_t each = layer_.experts_per_rank, id = x_.block.id(), blocks = x_.block.count();
+    uint32_t* offsets = layer_.local<uint32_t>(layer_.offsets);
+    for (uint32_t i = id + x_.block.rank() * blocks; i < each; i += x_.block.size() * blocks) {
+      offsets[i] = moves ? x_.parts.offsets()[i] : 0;
+      layer_.local<uint32_t>(layer_.counts)[i] = moves ? x_.parts.counts()[i] : 0;
+    }
+    if (id == 0 && x_.block.rank() == x_.block.size() / 2) {
+      const Summary summary = x_.parts.route->summary;
+      *layer_.local<Summary>(layer_.summary) = summary;
+      offsets[each] = summary.assignments;
+    }
+    for (uint32_t i = id; moves && layer_.alignment > 1 && i < each; i += blocks) {
+      const uint32_t start = x_.parts.offsets()[i], count = x_.parts.counts()[i];
+      pad(start + count, start + round_up(count, layer_.alignment));
     }
   }
 
-  const Block block_;
-  const Communicator& comm_;
+  MULTIPEER_FN void pad(uint32_t first, uint32_t end) const {
+    char* const base = layer_.window.data();
+    const Rows rows = received_at(base);
+    for_each(first, end, [&](uint32_t a) { record(base, a, a, 0, {-1, -1, -1, -1}); });
+    for_each(0, (end - first) * scales(), [&](uint32_t i) { rows.floats_of(first)[i] = 0; });
+    for_each(0, (end - first) * (row_bytes() / sizeof(Unit)),
+             [&](uint32_t i) { rows.row(first)[i] = {}; });
+  }
+
+  // Leaves nothing that could be mistaken for this batch.
+  MULTIPEER_FN void spoil(bool whole) const {
+    if (whole)
+      fill_with_nan(layer_.local<char>(layer_.received), layer_.received_rows * layer_.row_bytes());
+    for_each(0, layer_.experts_per_rank, [&](uint32_t i) {
+      layer_.local<uint32_t>(layer_.offsets)[i + 1] = layer_.local<uint32_t>(layer_.counts)[i] = 0;
+    });
+    if (x_.block.is_leader())
+      *layer_.local<Summary>(layer_.summary) = {x_.comm.team().status().code(), 0, 0, 0, 0};
+  }
+
+  Exchange<kAcross> x_;
   const Layer& layer_;
-  const Batch& batch_;
-  const Span tokens_;
+  const Request& request_;
 };
-
-// Records the received row of each assignment, once all tokens have arrived.
-MULTIPEER_FN void index_rows(const Block& block, const Layer& layer, int rank) {
-  const Span rows(block, layer.summary->received);
-  const Choice* headers = layer.local<Choice>(layer.headers) + size_t{rows.first} * layer.top_k;
-  for_each(block, rows.count * layer.top_k, [&](uint32_t i) {
-    if (headers[i].rank == rank) layer.rows[headers[i].assignment] = rows.first + i / layer.top_k;
-  });
-}
-
-// The last kernel of a dispatch. If the dispatch has failed midway, it fills the received rows with
-// NaN and zeroes the offsets, so that nothing can be mistaken for this batch.
-MULTIPEER_FN void finish_dispatch(const Block& block, const Communicator& comm,
-                                  const Layer& layer) {
-  Phase& phase = layer.phases[block.id()];
-  if (!block.all(phase == Phase::dispatching)) return;
-  const bool whole = block.all(layer.summary->status == Code::ok && comm.team().healthy());
-  if (block.is_leader()) phase = whole ? Phase::dispatched : Phase::unrouted;
-  if (whole) return index_rows(block, layer, comm.team().rank());
-  fill_with_nan(block, layer, layer.local<char>(layer.received), Span(block, layer.received_rows));
-  if (block.id() == 0)
-    for_each(block, layer.experts_per_rank + 1, [&](uint32_t i) { layer.offsets[i] = 0; });
-}
 
 }  // namespace multipeer::collective::experts

@@ -5,9 +5,7 @@
 
 using namespace multipeer::collective::experts;
 
-MULTIPEER_HOST_MODULE(multipeer_experts_kernels, MULTIPEER_HOST_KERNEL(mp_layer_count),
-                      MULTIPEER_HOST_KERNEL(mp_layer_route),
-                      MULTIPEER_HOST_KERNEL(mp_layer_dispatch),
-                      MULTIPEER_HOST_KERNEL(mp_layer_index),
-                      MULTIPEER_HOST_KERNEL(mp_layer_give_back),
-                      MULTIPEER_HOST_KERNEL(mp_layer_gather))
+MULTIPEER_HOST_MODULE(multipeer_experts_kernels, MULTIPEER_HOST_KERNEL(mp_layer_dispatch_within),
+                      MULTIPEER_HOST_KERNEL(mp_layer_combine_within),
+                      MULTIPEER_HOST_KERNEL(mp_layer_dispatch_across),
+                      MULTIPEER_HOST_KERNEL(mp_layer_combine_across))

@@ -1,4 +1,4 @@
-package collective_test
+package collective
 
 import (
 	"bytes"
@@ -7,12 +7,11 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/multipeer/multipeer/collective"
 	"github.com/multipeer/multipeer/internal/testkit/ranktest"
 	"github.com/multipeer/multipeer/transport"
 )
 
-var smallLayer = collective.ExpertOptions{Experts: 6, TopK: 1, Hidden: 16, Tokens: 4, Capacity: 7}
+var smallLayer = ExpertOptions{Experts: 6, TopK: 1, Hidden: 16, Tokens: 4, Capacity: 7}
 
 // send queues a dispatch of four tokens that all choose one expert.
 func (g *expertRig) send(expert int64) error {
@@ -35,6 +34,14 @@ func TestAMistakeWithALayerFailsTheTransport(t *testing.T) {
 	good := func(g *expertRig) error { return g.send(int64(2 * g.Rank.Rank)) }
 	combine := func(g *expertRig) error { return g.experts.Combine(g.stream, g.sums) }
 	type step = func(*expertRig) error
+	with := func(t Tokens, handle int) step {
+		return func(g *expertRig) error {
+			t := t
+			t.Handle = g.handles.Add(handle * g.experts.HandleBytes())
+			return g.experts.DispatchWith(g.stream, t)
+		}
+	}
+	routed := Tokens{Routed: true}
 	for name, c := range map[string]struct {
 		all, rank1, others []step
 		reason             string
@@ -50,6 +57,23 @@ func TestAMistakeWithALayerFailsTheTransport(t *testing.T) {
 		"second dispatch": {all: []step{good}, rank1: []step{good}, reason: "made a second dispatch before the combine of the first"},
 		"first combine":   {rank1: []step{combine}, reason: "made a combine with no dispatch before it"},
 		"second combine":  {all: []step{good, combine}, rank1: []step{combine}, reason: "made a combine with no dispatch before it"},
+		"empty handle":    {rank1: []step{with(routed, 0)}, reason: "a handle that holds no routing"},
+		"another handle": {
+			all: []step{with(Tokens{}, 0), with(Tokens{}, 1)}, rank1: []step{with(routed, 0)}, others: []step{with(routed, 1)},
+			reason: "called dispatch(layer 1, a handle, routed, routing 1), but ranks 0, 2 called dispatch(layer 1, a handle, routed, routing 2)",
+		},
+		"another count": {
+			all: []step{good}, rank1: []step{func(g *expertRig) error { return g.experts.CombineWith(g.stream, Sums{Rows: g.sums, Count: 3}) }},
+			reason: "given 3 rows and the routing of 4 tokens",
+		},
+		"replayed send": {
+			all: []step{func(g *expertRig) (err error) {
+				g.graph, err = g.stream.Capture(func() error { return g.experts.DispatchWith(g.stream, Tokens{SendOnly: true}) })
+				g.Barrier()
+				return errors.Join(err, g.stream.Replay(g.graph))
+			}},
+			rank1: []step{func(g *expertRig) error { return g.stream.Replay(g.graph) }}, reason: "sent or received out of turn",
+		},
 		"another call": {
 			rank1: []step{func(g *expertRig) error { return g.comm.Barrier(g.stream) }}, others: []step{good},
 			reason: "called barrier(), but ranks 0, 2 called dispatch(layer 1)",
@@ -103,13 +127,13 @@ func TestACombineThatFailsMidwayGivesNaN(t *testing.T) {
 
 func TestUnpairedCallsUseTheLastDispatch(t *testing.T) {
 	ranktest.Everywhere(t, ranktest.Job{Ranks: 2, Mode: ranktest.Goroutines}, func(r *ranktest.Rank) {
-		o := collective.ExpertOptions{Experts: 4, TopK: 2, Hidden: 8, Tokens: 6}
+		o := ExpertOptions{Experts: 4, TopK: 2, Hidden: 8, Tokens: 6}
 		g := newExpertRig(r, o)
 		require.ErrorContains(r, g.experts.Allow(4), "cannot allow 4; give failed routing (1), unpaired calls (2), both or none")
-		require.NoError(r, g.experts.Allow(collective.UnpairedCalls))
+		require.NoError(r, g.experts.Allow(UnpairedCalls))
 		g.dispatch(&newBatches(o, 2, 3, routers["any"])[r.Rank])
 		batches := newBatches(o, 2, 1, routers["any"])
-		g.verifyLayer(batches, "after another dispatch")
+		g.verifyLayer(batches, BF16Tokens, "after another dispatch")
 		require.NoError(r, g.dev.Fill(g.sums, 1, 2*o.Tokens*o.Hidden))
 		require.NoError(r, g.experts.Combine(g.stream, g.sums))
 		require.NoError(r, g.stream.Sync(r.Ctx))

@@ -1,142 +1,302 @@
-// Routing: one block sums the runs' counts, and all ranks work out where each token goes.
+// Routing: each block works out where its span of the tokens goes, and writes that into the handle.
+//
+// Choices are counted into buckets: one for each expert, one for each rank, and one for bad ids,
+// which the members share; then one for each outbox. A rank or an outbox counts a token once. A
+// choice's place in a bucket follows from the counts of the earlier ranks, blocks and choices, so
+// it is the same in every run. Counts travel two in a packet, whose tag is the epoch.
 #pragma once
 
-#include "experts.cuh"
+#include "experts_exchange.cuh"
 
 namespace multipeer::collective::experts {
 
-class Router {
- public:
-  MULTIPEER_FN Router(const Communicator& comm, const Layer& layer, const Batch& batch)
-      : comm_(comm),
-        layer_(layer),
-        members_(comm.team().size()),
-        rank_(comm.team().rank()),
-        stride_(layer.bucket_stride(members_)),
-        tokens_(static_cast<uint32_t>(batch.tokens)),
-        runs_(run_count(tokens_)) {}
+constexpr uint32_t kNoBucket = ~0u;
 
-  // The all-gather also shows that every rank has finished with the last batch.
-  MULTIPEER_FN void run() const {
-    if (!block_.all(comm_.team().healthy())) {
-      if (block_.is_leader()) layer_.summary->status = comm_.team().status().code();
-      return;
-    }
-    if (block_.is_leader() && layer_.phases[0] == Phase::dispatched &&
-        !(layer_.allowed & kUnpairedCalls))
-      static_cast<void>(detail::blame(comm_.team(), rank_, detail::Mistake::second_dispatch));
-    for_each(block_, stride_, [&](uint32_t bucket) { sum_runs(bucket); });
-    const Place all{layer_.window, layer_.counts};
-    const size_t bytes = stride_ * sizeof(uint32_t);
-    const Status shared = lane_for(comm_, layer_, detail::Kind::dispatch)
-                              .all_gather(block_, all, all + rank_ * bytes, bytes);
-    if (shared) {
-      for_each(block_, stride_, [&](uint32_t bucket) { sum_ranks(bucket); });
-      block_.sync();
-      for_each(block_, members_, [&](uint32_t member) { order_experts(member); });
-      block_.sync();
-    }
-    if (block_.is_leader()) {
-      *layer_.summary = shared ? summarise() : Summary{shared.code(), 0, 0, 0, 0};
-      layer_.state->given = tokens_;
-    }
-    block_.sync();
-    const bool moves = layer_.summary->status == Code::ok;
-    for_each(block_, layer_.experts_per_rank + 1, [&](uint32_t i) { layer_.offsets[i] *= moves; });
-    const bool tolerated = shared && !moves && layer_.allowed & kFailedRouting;
-    for_each(block_, comm_.lanes(), [&](uint32_t i) {
-      layer_.phases[i] = tolerated ? Phase::unrouted : Phase::dispatching;
-    });
-    if (shared && !moves && !tolerated && block_.is_leader()) blame();
+// Gives the threads of a warp their places in their buckets, in the order of their lanes.
+class Queue {
+ public:
+  MULTIPEER_FN explicit Queue(uint32_t bucket) : bucket_(bucket) {
+#if MULTIPEER_CUDA
+    const uint32_t same = __match_any_sync(~0u, bucket);
+    before_ = __popc(same & ((1u << lane_in_warp()) - 1)), size_ = __popc(same);
+#endif
+  }
+
+  MULTIPEER_FN uint32_t take(uint32_t* next) const {
+    const uint32_t place = bucket_ == kNoBucket ? 0 : next[bucket_] + before_;
+#if MULTIPEER_CUDA
+    __syncwarp();
+#endif
+    if (bucket_ != kNoBucket && before_ + 1 == size_) next[bucket_] = place + 1;
+    return place;
   }
 
  private:
-  MULTIPEER_FN uint32_t* counts(int member) const {
-    return layer_.local<uint32_t>(layer_.counts) + member * stride_;
-  }
-  MULTIPEER_FN uint32_t* totals() const { return layer_.starts + stride_; }
+  uint32_t bucket_, before_ = 0, size_ = 1;
+};
 
-  // Leaves in each run's bucket the count of the runs before it.
-  MULTIPEER_FN void sum_runs(uint32_t bucket) const {
-    constexpr uint32_t kBatch = 16;  // loads in flight
-    uint32_t sum = 0;
-    for (uint32_t first = 0; first < runs_; first += kBatch) {
-      uint32_t* cells = layer_.histogram + first * stride_ + bucket;
-      uint32_t held[kBatch];
-      MULTIPEER_UNROLL
-      for (uint32_t k = 0; k < kBatch; ++k) held[k] = first + k < runs_ ? cells[k * stride_] : 0;
-      MULTIPEER_UNROLL
-      for (uint32_t k = 0; k < kBatch; ++k) {
-        if (first + k < runs_) cells[k * stride_] = sum;
-        sum += held[k];
+// Returns `sum` plus the values of the earlier lanes, and adds those of the whole warp to it.
+MULTIPEER_FN uint32_t running_sum(uint32_t value, uint32_t& sum) {
+  uint32_t through = value, all = value;
+#if MULTIPEER_CUDA
+  MULTIPEER_UNROLL
+  for (uint32_t distance = 1; distance < kWarp; distance *= 2) {
+    const uint32_t earlier = __shfl_up_sync(~0u, through, distance);
+    if (lane_in_warp() >= distance) through += earlier;
+  }
+  all = __shfl_sync(~0u, through, kWarp - 1);
+#endif
+  sum += all;
+  return sum - all + through - value;
+}
+
+MULTIPEER_FN void count_in(uint32_t* counters, uint32_t bucket) {
+  if (bucket == kNoBucket) return;
+#if MULTIPEER_CUDA
+  atomicAdd(counters + bucket, 1);
+#else
+  ++counters[bucket];
+#endif
+}
+
+struct SharedCounters {
+  uint32_t words[kSharedCounters];
+};
+
+template <bool kAcross>
+class Router {
+ public:
+  MULTIPEER_FN explicit Router(const Exchange<kAcross>& x)
+      : x_(x),
+        layer_(x.layer),
+        members_(x.comm.team().size()),
+        rank_(x.comm.team().rank()),
+        first_(Span::of(x.request.count).first * layer_.top_k),
+        end_(Span::of(x.request.count).end * layer_.top_k),
+        next_(counters() <= kSharedCounters
+                  ? stream::block_object<SharedCounters>().words
+                  : layer_.local<uint32_t>(layer_.counters) + x.block.id() * counters()),
+        total_(next_ + layer_.buckets),
+        loads_(total_ + layer_.buckets) {}
+
+  // It has waited until the mates are ready, and ends with a barrier. `moves` is false if the batch
+  // cannot be routed, and the caller has allowed that.
+  MULTIPEER_FN bool run(bool& moves) const {
+    if (!count() || !share_counts()) return false;
+    const bool fits = x_.block.all(lay_out());
+    moves = fits && total_[bad_bucket()] == 0;
+    if (x_.block.id() == 0 && x_.block.rank() + 1 == x_.block.size()) summarise(moves);
+    if (MULTIPEER_LIKELY(moves)) {
+      place();
+    } else if (!(x_.request.allowed & kFailedRouting)) {
+      return blame();
+    }
+    x_.block.sync();
+    return true;
+  }
+
+ private:
+  // Up to this many choices, each block counts them all, which is quicker than asking the others.
+  static constexpr uint32_t kFewChoices = 2048;
+
+  struct Buckets {
+    uint32_t expert, rank, outbox;
+  };
+
+  MULTIPEER_FN uint32_t counters() const { return 2 * layer_.buckets + members_; }
+  MULTIPEER_FN uint32_t bad_bucket() const { return layer_.experts + members_; }
+  MULTIPEER_FN uint32_t tag() const { return static_cast<uint32_t>(x_.epoch()); }
+  MULTIPEER_FN Packet totals(uint32_t pair) const {
+    return {uint64_t{total_[2 * pair + 1]} << 32 | total_[2 * pair], tag()};
+  }
+
+  // Fills in all that a choice's own token decides.
+  MULTIPEER_FN Buckets sort(uint32_t i, Choice& choice) const {
+    const int64_t* ids = in_global(x_.request.ids);
+    const uint64_t id = ids[i];
+    if (id >= layer_.experts)
+      return {id == ~uint64_t{0} ? kNoBucket : bad_bucket(), kNoBucket, kNoBucket};
+    const uint32_t each = layer_.experts_per_rank, rank = static_cast<uint32_t>(id) / each;
+    const uint32_t token = i / layer_.top_k, k = i - token * layer_.top_k;
+    const int32_t outbox = kAcross ? layer_.member(rank).outbox : -1;
+    choice.rank = rank, choice.expert = id - rank * each, choice.token = token;
+    choice.first_of_rank = choice.first_of_domain = k;
+    for (uint32_t j = k; j-- > 0;) {
+      const uint64_t other = ids[i - k + j];
+      if (other - rank * each < each) choice.first_of_rank = j;
+      if (outbox >= 0 && other < layer_.experts &&
+          layer_.member(static_cast<uint32_t>(other) / each).outbox == outbox)
+        choice.first_of_domain = j;
+    }
+    return {
+        static_cast<uint32_t>(id), choice.first_of_rank == k ? layer_.experts + rank : kNoBucket,
+        outbox >= 0 && choice.first_of_domain == k ? layer_.shared_buckets + outbox : kNoBucket};
+  }
+
+  // Leaves the rank's counts in total_, and those of the earlier blocks in next_. From here on, a
+  // thread keeps to its own pairs of buckets until the next barrier.
+  MULTIPEER_FN bool count() const {
+    const uint32_t choices = x_.request.count * layer_.top_k, pairs = layer_.buckets / 2;
+    const bool few = choices <= kFewChoices;
+    for_each(0, 2 * layer_.buckets, [&](uint32_t i) { next_[i] = 0; });
+    x_.block.sync();
+    for_each(few ? 0 : first_, few ? choices : end_, [&](uint32_t i) {
+      Choice unused;
+      const Buckets b = sort(i, unused);
+      uint32_t* counters = i < first_ ? next_ : total_;
+      count_in(counters, b.expert), count_in(counters, b.rank), count_in(counters, b.outbox);
+    });
+    x_.block.sync();
+    if (few) {
+      for_each(0, pairs, [&](uint32_t pair) {
+        total_[2 * pair] += next_[2 * pair], total_[2 * pair + 1] += next_[2 * pair + 1];
+      });
+      return true;
+    }
+    Packet* table = layer_.local<Packet>(layer_.block_counts);
+    for_each(0, pairs,
+             [&](uint32_t pair) { totals(pair).store(table + x_.block.id() * pairs + pair); });
+    return x_.block.all(add_up(table, x_.block.count(), pairs, x_.block.id(),
+                               [&](uint32_t) { return x_.own_watch(); }));
+  }
+
+  // Adds the earlier ranks' counts to next_, and leaves those of all ranks in total_.
+  MULTIPEER_FN bool share_counts() const {
+    const uint32_t pairs = layer_.shared_buckets / 2;
+    const auto send = [&](char* base) {
+      Packet* row = reinterpret_cast<Packet*>(base + layer_.rank_counts) + rank_ * pairs;
+      for_each(0, pairs, [&](uint32_t pair) { totals(pair).store(row + pair); });
+    };
+    if constexpr (kAcross) {
+      if (x_.block.id() == 0) send(layer_.window.data());
+    } else {
+      for (uint32_t i = x_.block.count() - 1 - x_.block.id(); i < members_; i += x_.block.count())
+        send(x_.mate(i));
+    }
+    return x_.block.all(x_.meet(pairs * sizeof(Packet)) &&
+                        add_up(layer_.local<Packet>(layer_.rank_counts), members_, pairs, rank_,
+                               [&](uint32_t member) { return x_.watch(member); }) &&
+                        x_.await(kReady));
+  }
+
+  // Waits for the rows of a table. Their sum replaces total_, and that of the rows before `own` is
+  // added to next_. It returns the thread's vote.
+  template <class WatchOf>
+  MULTIPEER_FN bool add_up(const Packet* table, uint32_t rows, uint32_t pairs, uint32_t own,
+                           const WatchOf& watch_of) const {
+    constexpr uint32_t kAtOnce = 8;
+    MULTIPEER_NO_UNROLL
+    for (uint32_t pair = x_.block.rank(); pair < pairs; pair += x_.block.size()) {
+      uint64_t before = 0, all = 0;
+      MULTIPEER_NO_UNROLL
+      for (uint32_t first = 0; first < rows; first += kAtOnce) {
+        Packet got[kAtOnce];
+        for (base::Spin spin;;) {
+          MULTIPEER_UNROLL
+          for (uint32_t k = 0; k < kAtOnce; ++k)
+            got[k] = Packet::load(table + smaller(first + k, rows - 1) * pairs + pair);
+          uint32_t missing = rows;
+          MULTIPEER_UNROLL
+          for (uint32_t k = 0; k < kAtOnce; ++k) {
+            if (!got[k].has(tag())) missing = smaller(first + k, rows - 1);
+          }
+          if (missing == rows) break;
+          if (!spin.again(watch_of(missing), {base::Wait::flag, x_.block.id(), tag(), 0}))
+            return false;
+        }
+        MULTIPEER_UNROLL
+        for (uint32_t k = 0; k < kAtOnce; ++k) {
+          if (first + k < rows) all += got[k].data();
+          if (first + k < own) before += got[k].data();
+        }
       }
+      next_[2 * pair] += static_cast<uint32_t>(before), next_[2 * pair + 1] += before >> 32;
+      total_[2 * pair] = static_cast<uint32_t>(all), total_[2 * pair + 1] = all >> 32;
     }
-    counts(rank_)[bucket] = sum;
+    return true;
   }
 
-  MULTIPEER_FN void sum_ranks(uint32_t bucket) const {
-    uint32_t before = 0, all = 0;
-    for (int member = 0; member < members_; ++member) {
-      const uint32_t count = counts(member)[bucket];
-      before += member < rank_ ? count : 0;
-      all += count;
+  // A warp lays the assignments of a member's experts end to end. It returns whether they fit.
+  MULTIPEER_FN bool lay_out() const {
+    const uint32_t each = layer_.experts_per_rank;
+    bool fits = true;
+    for (uint32_t member = warp_in_block(); member < members_; member += warps_in_block()) {
+      uint32_t load = 0;
+      for (uint32_t i = lane_in_warp(); i < round_up(each, kWarp); i += kWarp) {
+        const uint32_t expert = member * each + i;
+        const bool exists = i < each && expert < layer_.experts;
+        const uint32_t count = exists ? total_[expert] : 0;
+        const uint32_t start = running_sum(round_up(count, layer_.alignment), load);
+        if (exists) next_[expert] += start;
+        if (member == rank_ && i < each && i % x_.block.count() == x_.block.id())
+          x_.parts.offsets()[i] = start, x_.parts.counts()[i] = count;
+      }
+      if (lane_in_warp() == 0) loads_[member] = load;
+      fits &= load <= layer_.capacity;
     }
-    layer_.starts[bucket] = before;
-    totals()[bucket] = all;
+    return fits;
   }
 
-  // Lays the assignments of a member's experts end to end. For another member, their sum replaces
-  // its total of tokens, which this rank does not need.
-  MULTIPEER_FN void order_experts(uint32_t member) const {
-    const bool own = member == static_cast<uint32_t>(rank_);
-    uint32_t sum = 0;
-    for (uint32_t i = 0; i < layer_.experts_per_rank; ++i) {
-      const uint32_t expert = member * layer_.experts_per_rank + i;
-      if (own) layer_.offsets[i] = sum;
-      if (expert >= layer_.experts) continue;
-      layer_.starts[expert] += sum;
-      sum += totals()[expert];
-    }
-    (own ? layer_.offsets[layer_.experts_per_rank] : totals()[layer_.experts + member]) = sum;
+  MULTIPEER_FN uint32_t busiest() const {
+    uint32_t found = 0;
+    for (uint32_t member = 1; member < members_; ++member)
+      found = loads_[member] > loads_[found] ? member : found;
+    return found;
   }
 
-  MULTIPEER_FN Summary summarise() const {
-    const uint32_t own = layer_.offsets[layer_.experts_per_rank],
-                   *by_rank = totals() + layer_.experts;
-    uint32_t needed = own;
-    for (int member = 0; member < members_; ++member)
-      needed = by_rank[member] > needed ? by_rank[member] : needed;
-    if (totals()[layer_.bad_bucket(members_)] != 0) return {Code::bad_argument, 0, 0, 0, needed};
-    if (needed > layer_.capacity) return {Code::no_room, 0, 0, 0, needed};
-    return {Code::ok, tokens_, by_rank[rank_], own, needed};
+  MULTIPEER_FN void summarise(bool moves) const {
+    const uint32_t count = x_.request.count;
+    Summary summary{Code::ok, count, total_[layer_.experts + rank_], loads_[rank_], 0};
+    if (!moves)
+      summary = {total_[bad_bucket()] != 0 ? Code::bad_argument : Code::no_room, 0, 0, 0, 0};
+    summary.needed = loads_[busiest()];
+    *x_.parts.route = {layer_.identity, tag() * layer_.batches + layer_.batch, count, summary};
+    for (uint32_t box = 0; kAcross && box < layer_.outboxes; ++box)
+      x_.parts.crossing()[box] = moves ? total_[layer_.shared_buckets + box] : 0;
+  }
+
+  // The warps take their places one after another.
+  MULTIPEER_FN void place() const {
+    MULTIPEER_NO_UNROLL
+    for (uint32_t first = first_; first < end_; first += x_.block.size()) {
+      const uint32_t i = first + x_.block.rank(), count = smaller(end_ - first, x_.block.size());
+      Choice choice = {};
+      choice.rank = -1;
+      Buckets b{kNoBucket, kNoBucket, kNoBucket};
+      if (i < end_) choice.weight = in_global(x_.request.weights)[i], b = sort(i, choice);
+      const Queue expert(b.expert), rank(b.rank), outbox(kAcross ? b.outbox : kNoBucket);
+      MULTIPEER_NO_UNROLL
+      for (uint32_t warp = 0; warp * kWarp < count; ++warp) {
+        if (warp == warp_in_block()) {
+          choice.assignment = expert.take(next_), choice.row = rank.take(next_);
+          if (kAcross) choice.record = outbox.take(next_);
+        }
+        x_.block.sync();
+      }
+      if (i < end_) x_.parts.own()[i] = choice;
+    }
   }
 
   // Blames the first member that gave a bad id, or else the first that would get the most.
-  MULTIPEER_FN void blame() const {
-    const Summary summary = *layer_.summary;
-    const bool over_capacity = summary.status == Code::no_room;
-    const auto evidence = [&](int member) {
-      if (!over_capacity) return counts(member)[layer_.bad_bucket(members_)];
-      const uint32_t first = member * layer_.experts_per_rank;
-      uint32_t sum = 0;
-      MULTIPEER_NO_UNROLL
-      for (uint32_t i = first; i < first + layer_.experts_per_rank && i < layer_.experts; ++i)
-        sum += totals()[i];
-      return sum == summary.needed ? sum : 0;
-    };
-    int member = 0;
-    while (evidence(member) == 0) ++member;
-    static_cast<void>(detail::blame(
-        comm_.team(), member,
-        over_capacity ? detail::Mistake::over_capacity : detail::Mistake::no_such_expert,
-        evidence(member), over_capacity ? layer_.capacity : layer_.experts));
+  MULTIPEER_FN bool blame() const {
+    if (total_[bad_bucket()] == 0) {
+      return detail::blame(x_.comm.team(), busiest(), detail::Mistake::over_capacity,
+                           loads_[busiest()], layer_.capacity);
+    }
+    const Packet* counts = layer_.local<Packet>(layer_.rank_counts) + bad_bucket() / 2;
+    for (uint32_t member = 0;; ++member, counts += layer_.shared_buckets / 2) {
+      if (const uint32_t bad = Packet::load(counts).data() >> bad_bucket() % 2 * 32) {
+        return detail::blame(x_.comm.team(), member, detail::Mistake::no_such_expert, bad,
+                             layer_.experts);
+      }
+    }
   }
 
-  const Block block_;
-  const Communicator& comm_;
+  const Exchange<kAcross>& x_;
   const Layer& layer_;
-  const int members_, rank_;
-  const uint32_t stride_, tokens_, runs_;
+  const uint32_t members_, rank_;
+  const uint32_t first_, end_;  // the block's choices
+  uint32_t *const next_, *const total_, *const loads_;
 };
 
 }  // namespace multipeer::collective::experts

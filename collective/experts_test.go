@@ -1,7 +1,8 @@
-package collective_test
+package collective
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -10,7 +11,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/multipeer/multipeer/collective"
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/devicehandle"
 	"github.com/multipeer/multipeer/internal/errmsg"
@@ -43,7 +43,7 @@ var routers = map[string]router{
 }
 
 // newBatches returns every rank's. The first is full, and the second is empty for even seeds.
-func newBatches(o collective.ExpertOptions, ranks int, seed uint64, choose router) []tokenBatch {
+func newBatches(o ExpertOptions, ranks int, seed uint64, choose router) []tokenBatch {
 	random, batches := rand.New(rand.NewPCG(seed, 1)), make([]tokenBatch, ranks)
 	for rank := range batches {
 		b, count := &batches[rank], random.IntN(o.Tokens+1)
@@ -53,7 +53,8 @@ func newBatches(o collective.ExpertOptions, ranks int, seed uint64, choose route
 		for range count {
 			row := make([]float32, o.Hidden)
 			for i := range row {
-				row[i] = float32(random.IntN(9) - 4)
+				reach := 4 - (i/scaledValues+len(b.rows))%5 // so that scales differ
+				row[i] = float32(random.IntN(2*reach+1) - reach)
 			}
 			b.rows = append(b.rows, row)
 			for k := range o.TopK {
@@ -81,39 +82,74 @@ func applyExpert(expert int, row []float32) []float32 {
 	return result
 }
 
-// An arrival is what a rank should hold after a dispatch, worked out serially.
-type arrival struct {
-	received, outputs [][]float32
-	offsets, rows     []uint32
+// toFloat8 casts rows as a dispatch should.
+func toFloat8(rows ...[]float32) (values []byte, scales []float32) {
+	codes := map[float32]byte{}
+	for group := range slices.Chunk(slices.Concat(rows...), scaledValues) {
+		largest := max(slices.Max(group), -slices.Min(group), 1e-4)
+		for _, x := range group {
+			x *= 448 / largest
+			if _, known := codes[x]; !known {
+				codes[x] = byte(smallFloats[Float8E4M3].encode(float64(x)))
+			}
+			values = append(values, codes[x])
+		}
+		scales = append(scales, largest/448)
+	}
+	return values, scales
 }
 
-func arrivalAt(o collective.ExpertOptions, batches []tokenBatch, rank int) (a arrival) {
-	each := (o.Experts + len(batches) - 1) / len(batches)
-	byExpert := make([][]uint32, each)
-	for _, b := range batches {
-		for token, row := range b.rows {
-			here := false
-			for _, id := range b.ids[token*o.TopK:][:o.TopK] {
-				if id >= 0 && int(id)/each == rank {
-					here, byExpert[int(id)%each] = true, append(byExpert[int(id)%each], uint32(len(a.received)))
-				}
+// An arrival is what a rank should hold after a dispatch, worked out serially.
+type arrival struct {
+	tokens                int
+	received, outputs     [][]float32
+	offsets, counts, rows []uint32
+	weights               []float32
+	origins               []Origin
+}
+
+func arrivalAt(o ExpertOptions, batches []tokenBatch, rank int) (a arrival) {
+	each := ceil(o.Experts, len(batches))
+	byExpert, rowOf := make([][]Origin, each), map[[2]int32]int{}
+	var distinct [][]float32
+	for source, b := range batches {
+		for i, id := range b.ids {
+			if id < 0 || int(id)/each != rank {
+				continue
 			}
-			if here {
-				a.received = append(a.received, row)
+			from := Origin{Rank: int32(source), Token: int32(i / o.TopK), Choice: int32(i % o.TopK), Expert: int32(int(id) % each)}
+			byExpert[from.Expert] = append(byExpert[from.Expert], from)
+			if _, has := rowOf[[2]int32{from.Rank, from.Token}]; !has {
+				rowOf[[2]int32{from.Rank, from.Token}], distinct = len(distinct), append(distinct, b.rows[from.Token])
 			}
 		}
 	}
-	a.offsets = []uint32{0}
-	for i, rows := range byExpert {
-		for _, row := range rows {
-			a.rows, a.outputs = append(a.rows, row), append(a.outputs, applyExpert(rank*each+i, a.received[row]))
+	a.offsets, a.tokens = []uint32{0}, len(distinct)
+	for i, origins := range byExpert {
+		a.counts = append(a.counts, uint32(len(origins)))
+		for len(origins)%max(o.Alignment, 1) != 0 {
+			origins = append(origins, Origin{Rank: -1, Token: -1, Choice: -1, Expert: -1})
+		}
+		for _, from := range origins {
+			at, row, weight := len(a.rows), make([]float32, o.Hidden), float32(0)
+			if from.Rank >= 0 {
+				row, weight = batches[from.Rank].rows[from.Token], batches[from.Rank].weights[int(from.Token)*o.TopK+int(from.Choice)]
+			}
+			if !o.Grouped {
+				at = rowOf[[2]int32{from.Rank, from.Token}]
+			}
+			a.rows, a.weights, a.origins = append(a.rows, uint32(at)), append(a.weights, weight), append(a.origins, from)
+			a.received, a.outputs = append(a.received, row), append(a.outputs, applyExpert(rank*each+i, row))
 		}
 		a.offsets = append(a.offsets, uint32(len(a.rows)))
+	}
+	if !o.Grouped {
+		a.received = distinct
 	}
 	return a
 }
 
-func (b *tokenBatch) combined(o collective.ExpertOptions) (sums [][]float32) {
+func (b *tokenBatch) combined(o ExpertOptions) (sums [][]float32) {
 	for token, row := range b.rows {
 		sum := make([]float32, o.Hidden)
 		for i := token * o.TopK; i < (token+1)*o.TopK; i++ {
@@ -132,33 +168,40 @@ func (b *tokenBatch) combined(o collective.ExpertOptions) (sums [][]float32) {
 // An expertRig is one rank of a layer.
 type expertRig struct {
 	*ranktest.Rank
-	o                  collective.ExpertOptions
+	o                  ExpertOptions
 	t                  *transport.MultiPeerTransport
 	dev                *device.Device
 	stream             *device.Stream
-	comm               *collective.Communicator
-	experts            *collective.Experts
-	tokens             collective.Place
+	comm               *Communicator
+	experts            *Experts
+	tokens             Place
 	ids, weights, sums device.Ptr
+	scales, handles    device.Ptr // there is room for two handles
+	batch              *ExpertBatch
+	graph              *device.Graph
 }
 
-func newExpertRig(r *ranktest.Rank, o collective.ExpertOptions) *expertRig {
+func newExpertRig(r *ranktest.Rank, o ExpertOptions) *expertRig {
 	t := r.Transport()
 	g := &expertRig{Rank: r, o: o, t: t, dev: t.Device()}
-	window := func(bytes int) *transport.Window {
-		w, err := t.NewWindow(r.Ctx, bytes)
+	alloc := func(bytes int) device.Ptr {
+		buffer, err := g.dev.Alloc(bytes)
 		require.NoError(r, err)
-		return w
+		return buffer.Ptr()
 	}
 	var err error
 	g.stream, err = g.dev.NewStream()
 	require.NoError(r, err)
-	g.comm, err = collective.New(r.Ctx, t.World(), collective.Options{Blocks: 3})
+	g.comm, err = New(r.Ctx, t.World(), Options{Blocks: 3})
 	require.NoError(r, err)
-	g.experts, err = collective.NewExperts(r.Ctx, g.comm, o)
+	g.experts, err = NewExperts(r.Ctx, g.comm, o)
 	require.NoError(r, err)
-	g.tokens = collective.Place{Window: window(48 + 2*o.Tokens*o.Hidden), Offset: 48}
-	g.ids, g.weights, g.sums = window(8*o.Tokens*o.TopK).Ptr(), window(4*o.Tokens*o.TopK).Ptr(), window(2*o.Tokens*o.Hidden).Ptr()
+	g.batch, g.tokens.Offset = g.experts.ExpertBatch, 48
+	g.tokens.Window, err = t.NewWindow(r.Ctx, 48+2*o.Tokens*o.Hidden)
+	require.NoError(r, err)
+	g.ids, g.weights, g.sums = alloc(8*o.Tokens*o.TopK), alloc(4*o.Tokens*o.TopK), alloc(2*o.Tokens*o.Hidden)
+	g.scales, g.handles = alloc(o.Tokens*o.Hidden), alloc(2*g.experts.HandleBytes())
+	r.Barrier() // allocating can wait for the kernels of other ranks in the process
 	r.Cleanup(func() {
 		if !r.Failed() && t.Err() == nil {
 			require.NoError(r, g.experts.Close(r.Ctx))
@@ -182,59 +225,162 @@ func (g *expertRig) load(b *tokenBatch) {
 	g.write(g.weights, layout.Bytes(b.weights...))
 }
 
-func (g *expertRig) dispatch(b *tokenBatch) collective.Routing {
-	g.load(b)
-	require.NoError(g, g.experts.Dispatch(g.stream, g.tokens, len(b.rows), g.ids, g.weights))
+func (g *expertRig) wait(queued error) {
+	g.Helper()
+	require.NoError(g, queued)
 	require.NoError(g, g.stream.Sync(g.Ctx))
-	routing := make([]collective.Routing, 1)
-	require.NoError(g, g.dev.Read(layout.Bytes(routing...), g.experts.Routing.Ptr()))
+}
+
+// given loads a batch, and completes the arguments of its dispatch.
+func (g *expertRig) given(b *tokenBatch, t Tokens) Tokens {
+	g.load(b)
+	if t.Rows, t.Count = g.tokens.ptr(), len(b.rows); !t.Routed {
+		t.IDs, t.Weights = g.ids, g.weights
+	}
+	if t.Format == FP8Tokens {
+		values, scales := toFloat8(b.rows...)
+		t.Scales = g.scales
+		g.write(t.Rows, values)
+		g.write(t.Scales, layout.Bytes(scales...))
+	}
+	return t
+}
+
+func (g *expertRig) routing() Routing {
+	routing := make([]Routing, 1)
+	require.NoError(g, g.dev.Read(layout.Bytes(routing...), g.batch.Routing.Ptr()))
 	return routing[0]
 }
 
-func (g *expertRig) requireArrival(a *arrival, what string) {
-	g.requireHolds(g.experts.Offsets.Ptr(), layout.Bytes(a.offsets...), what+": offsets")
-	g.requireHolds(g.experts.Rows.Ptr(), layout.Bytes(a.rows...), what+": rows")
-	g.requireHolds(g.experts.Received.Ptr(), toBF16(a.received...), what+": received tokens")
+func (g *expertRig) dispatch(b *tokenBatch) Routing {
+	g.load(b)
+	g.wait(g.batch.Dispatch(g.stream, g.tokens, len(b.rows), g.ids, g.weights))
+	return g.routing()
 }
 
-func (g *expertRig) verifyLayer(batches []tokenBatch, what string) {
-	mine, want := &batches[g.Rank.Rank], arrivalAt(g.o, batches, g.Rank.Rank)
-	got := g.dispatch(mine)
+func (g *expertRig) requireArrival(a *arrival, format TokenFormat, what string) {
+	g.Helper()
+	b, got := g.batch, g.routing()
 	require.Equal(g, devicehandle.OK, got.Status, what)
-	require.Equal(g, []int{len(mine.rows), len(want.received), len(want.rows)}, []int{int(got.Sent), int(got.Received), int(got.Assignments)}, what)
-	g.requireArrival(&want, what)
+	require.Equal(g, []int{a.tokens, len(a.rows)}, []int{int(got.Received), int(got.Assignments)}, what)
+	g.requireHolds(b.Offsets.Ptr(), layout.Bytes(a.offsets...), what+": offsets")
+	g.requireHolds(b.Counts.Ptr(), layout.Bytes(a.counts...), what+": counts")
+	g.requireHolds(b.Rows.Ptr(), layout.Bytes(a.rows...), what+": rows")
+	g.requireHolds(b.Weights.Ptr(), layout.Bytes(a.weights...), what+": weights")
+	g.requireHolds(b.Origins.Ptr(), layout.Bytes(a.origins...), what+": origins")
+	if format == BF16Tokens {
+		g.requireHolds(b.Received.Ptr(), toBF16(a.received...), what+": received tokens")
+		return
+	}
+	values, scales := toFloat8(a.received...)
+	for i := range scales {
+		if g.o.Grouped && a.origins[i*scaledValues/g.o.Hidden].Rank < 0 {
+			scales[i] = 0
+		}
+	}
+	g.requireHolds(b.Received.Ptr(), values, what+": received tokens")
+	g.requireHolds(b.Scales.Ptr(), layout.Bytes(scales...), what+": scales")
+}
 
-	g.write(g.experts.Outputs.Ptr(), toBF16(want.outputs...))
-	require.NoError(g, g.experts.Combine(g.stream, g.sums))
-	require.NoError(g, g.stream.Sync(g.Ctx))
+func (g *expertRig) verifyLayer(batches []tokenBatch, format TokenFormat, what string) {
+	mine, want := &batches[g.Rank.Rank], arrivalAt(g.o, batches, g.Rank.Rank)
+	g.wait(g.batch.DispatchWith(g.stream, g.given(mine, Tokens{Format: format})))
+	require.Len(g, mine.rows, int(g.routing().Sent), what)
+	g.requireArrival(&want, format, what)
+
+	g.write(g.batch.Outputs.Ptr(), toBF16(want.outputs...))
+	g.wait(g.batch.Combine(g.stream, g.sums))
 	g.requireHolds(g.sums, toBF16(mine.combined(g.o)...), what+": sums")
 }
 
 func TestExpertsMatchASerialComputation(t *testing.T) {
-	for ranks, o := range map[int]collective.ExpertOptions{
-		1: {Experts: 3, TopK: 2, Hidden: 8, Tokens: 5},
-		2: {Experts: 9, TopK: 5, Hidden: 40, Tokens: 600},
-		5: {Experts: 7, TopK: 3, Hidden: 2056, Tokens: 20}, // the last rank has no expert
+	ranktest.NoLeaksWithoutGPU(t)
+	for hosts, o := range map[string]ExpertOptions{
+		"a":      {Experts: 3, TopK: 2, Hidden: 8, Tokens: 5},
+		"aa":     {Experts: 9, TopK: 5, Hidden: 40, Tokens: 600},
+		"ab":     {Experts: 2500, TopK: 9, Hidden: 16, Tokens: 300, Blocks: 2}, // too many to count in shared memory
+		"aaa":    {Experts: 100, TopK: 4, Hidden: 1152, Tokens: 12, Grouped: true, Alignment: 3},
+		"aaaaa":  {Experts: 7, TopK: 3, Hidden: 2176, Tokens: 9}, // the last rank has no expert
+		"aabb":   {Experts: 8, TopK: 3, Hidden: 384, Tokens: 20},
+		"abacab": {Experts: 12, TopK: 4, Hidden: 128, Tokens: 10, Grouped: true, Alignment: 8},
 	} {
-		t.Run(fmt.Sprint(ranks), func(t *testing.T) {
-			ranktest.Everywhere(t, ranktest.Job{Ranks: ranks, Mode: ranktest.Goroutines}, func(r *ranktest.Rank) {
-				g := newExpertRig(r, o)
-				for seed, name := range []string{"any", "any", "all masked", "one expert", "any"} {
-					g.verifyLayer(newBatches(o, ranks, uint64(seed), routers[name]), name)
+		onEach(t, []string{hosts}, func(r *ranktest.Rank) {
+			g := newExpertRig(r, o)
+			for seed, name := range []string{"any", "any", "all masked", "one expert", "any", "any"} {
+				format := TokenFormat(seed % 3)
+				if o.Hidden%scaledValues != 0 {
+					format = BF16Tokens
 				}
-			})
+				if seed == 5 && o.Tokens < 100 {
+					g.comm.kernels.threads = max(g.comm.kernels.threads, 96) // several warps, on the host device too
+				}
+				g.verifyLayer(newBatches(o, r.Size, uint64(seed), routers[name]), format, fmt.Sprint(name, " ", seed))
+			}
 		})
 	}
 }
 
+// Two batches go forward in halves, with other calls between the halves. They then go backward, each in the other's buffers.
+func TestBatchesInFlightAndTheirHandles(t *testing.T) {
+	ranktest.NoLeaksWithoutGPU(t)
+	onEach(t, []string{"aaa", "aabab"}, func(r *ranktest.Rank) {
+		o := ExpertOptions{Experts: 10, TopK: 3, Hidden: 128, Tokens: 9, Grouped: true, Alignment: 2, Batches: 2}
+		g := newExpertRig(r, o)
+		all := [][]tokenBatch{newBatches(o, r.Size, 1, routers["any"]), newBatches(o, r.Size, 2, routers["any"])}
+		handle := func(i int) device.Ptr { return g.handles.Add(i * g.experts.HandleBytes()) }
+		sums := func(i int) Sums { return Sums{Rows: g.sums, Count: len(all[i][r.Rank].rows), Handle: handle(i)} }
+		for i, b := range g.experts.Batches {
+			g.wait(b.DispatchWith(g.stream, g.given(&all[i][r.Rank], Tokens{Format: CastToFP8, Handle: handle(i), SendOnly: true})))
+		}
+		for i, b := range g.experts.Batches {
+			want, half := arrivalAt(o, all[i], r.Rank), sums(i)
+			g.wait(b.Receive(g.stream))
+			g.batch, half.SendOnly = b, true
+			g.requireArrival(&want, CastToFP8, "forward")
+			g.write(b.Outputs.Ptr(), toBF16(want.outputs...))
+			g.wait(errors.Join(b.CombineWith(g.stream, half), g.comm.Barrier(g.stream)))
+		}
+		for i, b := range g.experts.Batches {
+			g.wait(b.Receive(g.stream))
+			g.requireHolds(g.sums, toBF16(all[i][r.Rank].combined(o)...), "forward sums")
+		}
+
+		for i, batches := range all {
+			for _, b := range batches {
+				slices.Reverse(b.rows)
+			}
+			mine, want, back := batches[r.Rank], arrivalAt(o, batches, r.Rank), sums(i)
+			g.batch = g.experts.Batches[1-i]
+			g.wait(g.batch.DispatchWith(g.stream, g.given(&mine, Tokens{Handle: handle(i), Routed: true})))
+			g.requireArrival(&want, BF16Tokens, "backward")
+
+			returned := make([]float32, len(mine.ids))
+			for k, id := range mine.ids {
+				if id >= 0 {
+					returned[k] = mine.weights[k] + 8
+				}
+			}
+			for a := range want.weights {
+				want.weights[a] += 8
+			}
+			g.write(g.batch.Outputs.Ptr(), toBF16(want.outputs...))
+			g.write(g.batch.Weights.Ptr(), layout.Bytes(want.weights...))
+			back.Unweighted, back.Weights, mine.weights = true, g.weights, slices.Repeat([]float32{1}, len(mine.ids))
+			g.wait(g.batch.CombineWith(g.stream, back))
+			g.requireHolds(g.sums, toBF16(mine.combined(o)...), "backward sums")
+			g.requireHolds(g.weights, layout.Bytes(returned...), "returned weights")
+		}
+	})
+}
+
 func TestFailedRoutingThatIsAllowedIsAStatusOnAllAndMovesNothing(t *testing.T) {
 	ranktest.Everywhere(t, ranktest.Job{Ranks: 3, Mode: ranktest.Goroutines}, func(r *ranktest.Rank) {
-		o := collective.ExpertOptions{Experts: 6, TopK: 2, Hidden: 16, Tokens: 8, Capacity: 7}
+		o := ExpertOptions{Experts: 6, TopK: 2, Hidden: 16, Tokens: 8, Capacity: 7}
 		g := newExpertRig(r, o)
-		require.NoError(r, g.experts.Allow(collective.FailedRouting))
+		require.NoError(r, g.experts.Allow(FailedRouting))
 		crowd := newBatches(o, 3, 1, routers["one expert"])
 		needed := len(arrivalAt(o, crowd, 2).rows)
-		require.Equal(r, collective.Routing{Status: devicehandle.NoRoom, Needed: uint32(needed)}, g.dispatch(&crowd[r.Rank]))
+		require.Equal(r, Routing{Status: devicehandle.NoRoom, Needed: uint32(needed)}, g.dispatch(&crowd[r.Rank]))
 
 		few := o
 		few.Tokens = 1
@@ -249,13 +395,13 @@ func TestFailedRoutingThatIsAllowedIsAStatusOnAllAndMovesNothing(t *testing.T) {
 		for _, w := range []*transport.Window{g.experts.Received, g.experts.Offsets, g.experts.Rows} {
 			g.requireHolds(w.Ptr(), make([]byte, w.Size()), "untouched buffers")
 		}
-		g.verifyLayer(newBatches(few, 3, 1, routers["any"]), "afterwards")
+		g.verifyLayer(newBatches(few, 3, 1, routers["any"]), BF16Tokens, "afterwards")
 	})
 }
 
 func TestAGraphOfALayerTakesNewRouting(t *testing.T) {
 	ranktest.Everywhere(t, ranktest.Job{Ranks: 3, Mode: ranktest.Goroutines}, func(r *ranktest.Rank) {
-		o := collective.ExpertOptions{Experts: 12, TopK: 4, Hidden: 64, Tokens: 30}
+		o := ExpertOptions{Experts: 12, TopK: 4, Hidden: 64, Tokens: 30}
 		g := newExpertRig(r, o)
 		graph, err := g.stream.Capture(func() error {
 			require.NoError(r, g.experts.Dispatch(g.stream, g.tokens, o.Tokens, g.ids, g.weights))
@@ -273,7 +419,7 @@ func TestAGraphOfALayerTakesNewRouting(t *testing.T) {
 			r.Barrier()
 			require.NoError(r, g.stream.Replay(graph))
 			require.NoError(r, g.stream.Sync(r.Ctx))
-			g.requireArrival(&want, "replay")
+			g.requireArrival(&want, BF16Tokens, "replay")
 			g.requireHolds(g.sums, toBF16(batches[r.Rank].combined(o)...), "replayed sums")
 		}
 	})
@@ -281,7 +427,7 @@ func TestAGraphOfALayerTakesNewRouting(t *testing.T) {
 
 func TestBadExpertArgumentsAreNamed(t *testing.T) {
 	ranktest.Run(t, ranktest.Job{Ranks: 2}, func(r *ranktest.Rank) {
-		good := collective.ExpertOptions{Experts: 3, TopK: 2, Hidden: 8, Tokens: 4}
+		good := ExpertOptions{Experts: 3, TopK: 2, Hidden: 8, Tokens: 4}
 		g := newExpertRig(r, good)
 		first, count := g.experts.Local()
 		want := [][2]int{{0, 2}, {2, 1}}[r.Rank]
@@ -289,31 +435,47 @@ func TestBadExpertArgumentsAreNamed(t *testing.T) {
 		require.Equal(r, want[1], count)
 
 		for _, test := range []struct {
-			spoil func(*collective.ExpertOptions)
+			spoil func(*ExpertOptions)
 			want  string
 		}{
-			{func(o *collective.ExpertOptions) { o.Hidden = 12 }, "rank 1 (" + errmsg.Host() + "): the option hidden is 12; use a multiple of 8"},
-			{func(o *collective.ExpertOptions) { o.TopK = 0 }, "rank 1 (" + errmsg.Host() + "): the option top-k is 0"},
-			{func(o *collective.ExpertOptions) { o.Capacity = -1 }, "rank 1 (" + errmsg.Host() + "): the option capacity is -1"},
-			{func(o *collective.ExpertOptions) { o.Experts = 4 }, "rank 1's are (experts 4, top-k "},
+			{func(o *ExpertOptions) { o.Hidden = 12 }, "rank 1 (" + errmsg.Host() + "): the option hidden is 12; use a multiple of 8"},
+			{func(o *ExpertOptions) { o.TopK = 0 }, "rank 1 (" + errmsg.Host() + "): the option top-k is 0"},
+			{func(o *ExpertOptions) { o.Capacity = -1 }, "rank 1 (" + errmsg.Host() + "): the option capacity is -1"},
+			{func(o *ExpertOptions) { o.Alignment = 2 }, "alignment is 2, which needs the option grouped"},
+			{func(o *ExpertOptions) { o.Blocks = -1 }, "the option blocks is -1"},
+			{func(o *ExpertOptions) { o.Experts = 4 }, "rank 1's are (experts 4, top-k "},
 		} {
 			o := good
 			if r.Rank == 1 {
 				test.spoil(&o)
 			}
-			_, err := collective.NewExperts(r.Ctx, g.comm, o)
+			_, err := NewExperts(r.Ctx, g.comm, o)
 			require.ErrorContains(r, err, test.want)
 			if r.Rank == 1 {
 				require.ErrorIs(r, err, device.ErrBadArgument)
 			}
 		}
-		start := collective.Place{Window: g.tokens.Window}
+		start := Place{Window: g.tokens.Window}
 		require.ErrorContains(r, g.experts.Dispatch(g.stream, start, 5, g.ids, g.weights), "the option tokens allows 4")
 		require.ErrorContains(r, g.experts.Dispatch(g.stream, g.tokens, 5, g.ids, g.weights), "does not fit")
-		require.ErrorContains(r, g.experts.Dispatch(g.stream, start, 1, 0, g.weights), "ids and weights")
+		require.ErrorContains(r, g.experts.Dispatch(g.stream, start, 1, 0, g.weights), "the address of the ids")
 		require.ErrorContains(r, g.experts.Combine(g.stream, g.sums.Add(2)), "a multiple of 16")
-		require.ErrorContains(r, g.experts.Dispatch(g.stream, collective.Place{Window: g.experts.Received}, 1, g.ids, g.weights), "which the dispatch overwrites")
+		require.ErrorContains(r, g.experts.Dispatch(g.stream, Place{Window: g.experts.Received}, 1, g.ids, g.weights), "which the dispatch overwrites")
 		require.ErrorContains(r, g.experts.Combine(g.stream, g.experts.Outputs.Ptr()), "which the combine reads")
+		for want, t := range map[string]Tokens{
+			"FP8 needs a multiple of 128": {Format: CastToFP8},
+			"no token format 3":           {Format: 3},
+			"not given in FP8":            {Scales: g.scales},
+			"give no ids and no weights":  {Routed: true, IDs: g.ids},
+			"the address of the handle":   {Handle: g.handles.Add(8)},
+			"there are -1 tokens":         {Count: -1},
+		} {
+			require.ErrorContains(r, g.experts.DispatchWith(g.stream, t), want)
+		}
+		require.ErrorContains(r, g.experts.Receive(g.stream), "has sent nothing")
+		require.NoError(r, g.experts.DispatchWith(g.stream, Tokens{SendOnly: true}))
+		require.ErrorContains(r, g.experts.Combine(g.stream, g.sums), "receive it first")
+		g.wait(g.experts.Receive(g.stream))
 		require.NoError(r, g.experts.Close(r.Ctx))
 		require.ErrorContains(r, g.experts.Combine(g.stream, g.sums), "closed")
 	})

@@ -66,7 +66,7 @@ func (a *app) benchCommand() *cobra.Command {
 	f.Var(&options.MaxSize, "max-size", "the largest `SIZE`")
 	f.IntVar(&options.Blocks, "blocks", 0, "share a message among at most `N` blocks; 0 is the whole GPU, or the collectives' own choice (default 1 in pingpong, else 0)")
 	f.IntVar(&options.Threads, "threads", 0, "give each block `N` threads (default: by size)")
-	f.IntVar(&options.Tokens, "tokens", 0, "give each rank `N` tokens in moe (default 128 and 4096; on the host 4 and 16)")
+	f.IntVar(&options.Tokens, "tokens", 0, "give each rank `N` tokens in moe (default 1, 16, 128 and 4096; on the host 4 and 16)")
 	f.IntVar(&options.Ranges, "ranges", 0, "give batch `N` scattered ranges of each size, which is 32K by default (default 10000)")
 	f.BoolVar(&options.NoScratch, "no-scratch", false, "give the kernels no shared memory, so that their copies do not use the bulk copy engine")
 	f.StringVar(&options.Call, "call", "", "the `CALL` that pingpong times: sendrecv (the default) or putsignal")

@@ -171,9 +171,26 @@ func (s signature) String() string {
 	case "all_reduce", "reduce_scatter":
 		return fmt.Sprintf("%s(%s)", kind, reduction)
 	case "dispatch", "combine":
-		return fmt.Sprintf("%s(layer %d)", kind, s.count)
+		return fmt.Sprintf("%s(layer %d%s)", kind, s.count, s.expertsMode())
 	}
 	return fmt.Sprintf("%s(%d bytes)", kind, s.count)
+}
+
+// expertsMode lists how a call of the experts differs from the plainest. collective/experts_exchange.cuh defines its bits.
+func (s signature) expertsMode() string {
+	var text strings.Builder
+	if batch := s.field(24, 8); batch != 0 {
+		fmt.Fprint(&text, ", batch ", batch)
+	}
+	for bit, name := range []string{"fp8", "a handle", "unweighted", "returning weights", "routed"} {
+		if s.field(16+bit, 1) != 0 {
+			text.WriteString(", " + name)
+		}
+	}
+	if serial := s.field(32, 32); serial != 0 {
+		fmt.Fprint(&text, ", routing ", serial)
+	}
+	return text.String()
 }
 
 func nameOf(number uint64, names ...string) string {

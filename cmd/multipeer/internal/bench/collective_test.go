@@ -39,7 +39,7 @@ func TestASuiteOfAllCollectives(t *testing.T) {
 		require.True(r, all.OK, all.Error)
 		for i, report := range all.Reports {
 			require.Equal(r, names[i], report.Name)
-			require.Len(r, report.Rows, 2)
+			require.Len(r, report.Rows, map[bool]int{false: 2, true: 4}[report.Name == "moe"])
 			assert.Equal(r, report.Name == "allreduce", report.Rows[0].KernelMicroseconds > 0)
 			assert.Zero(r, report.Rows[1].KernelMicroseconds)
 			assert.Contains(r, []int{1, 2}, report.Rows[1].Blocks)
@@ -85,16 +85,25 @@ func TestAWrongTokenIsNoticedInBothSteps(t *testing.T) {
 	})
 }
 
+func TestAWrongValueOrScaleOfFP8IsNoticed(t *testing.T) {
+	eightAndOne := []uint16{0x4100, 0x3f80}
+	assert.EqualValues(t, 0, wrongFloat8([]byte{0x7e, 0x66}, 8.0/448, eightAndOne))
+	assert.EqualValues(t, 1, wrongFloat8([]byte{0x7e, 0x68}, 8.0/448, eightAndOne))
+	assert.EqualValues(t, 2, wrongFloat8([]byte{0x7e, 0x66}, 0, eightAndOne))
+}
+
 func TestTheRanksViewsOfABatchAgree(t *testing.T) {
 	const ranks, tokens = 5, 7
 	var deliveries int
 	var loads []int
+	domains := [][]int{{0, 1, 2}, {3, 4}}
 	for rank := range ranks {
-		b := newBatch(rank, ranks, tokens)
+		b := newBatch(rank, domains, tokens)
 		deliveries, loads = deliveries+len(b.received), append(loads, len(b.rows))
 		assert.Len(t, b.ids, tokens*moeTopK)
 	}
-	b := newBatch(0, ranks, tokens)
+	b := newBatch(0, domains, tokens)
+	assert.InDelta(t, ranks*tokens-1, b.crossings, 1, "nearly every token has an expert in the other domain")
 	assert.Equal(t, deliveries, b.deliveries)
 	assert.Equal(t, slices.Max(loads), b.capacity)
 }

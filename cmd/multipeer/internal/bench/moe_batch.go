@@ -15,6 +15,9 @@ const (
 	tokenBytes = 2 * moeHidden
 	tokenWords = tokenBytes / wordBytes
 
+	scaledValues     = 128
+	float8TokenBytes = moeHidden + 4*moeHidden/scaledValues
+
 	maxWeight = 4 // a token's weights add up to 32 at most, which keeps its sums exact
 )
 
@@ -38,9 +41,11 @@ type batch struct {
 
 	capacity   int // the largest number of assignments that any rank gets
 	deliveries int // how often a token is sent to a rank, in the whole job
+	crossings  int // and to another domain
 }
 
-func newBatch(rank, ranks, tokens int) *batch {
+func newBatch(rank int, domains [][]int, tokens int) *batch {
+	ranks := len(slices.Concat(domains...))
 	b, random := &batch{offsets: []uint32{0}}, rand.New(rand.NewPCG(0, 0))
 	each := (moeExperts + ranks - 1) / ranks
 	loads, byExpert := make([]int, ranks), make([][]uint32, each)
@@ -72,6 +77,11 @@ func newBatch(rank, ranks, tokens int) *batch {
 			b.sums = append(b.sums, multiple{Token: token, Times: uint32(sum)})
 		}
 		b.deliveries += len(owners)
+		for _, members := range domains {
+			if !slices.Contains(members, int(token)/tokens) && slices.ContainsFunc(owners, func(owner int) bool { return slices.Contains(members, owner) }) {
+				b.crossings++
+			}
+		}
 	}
 	for _, rows := range byExpert {
 		b.rows = append(b.rows, rows...)

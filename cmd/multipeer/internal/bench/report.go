@@ -49,12 +49,13 @@ type Row struct {
 	ColdMicroseconds float64  `json:"cold_us,omitempty"` // of half a round trip after Options.Cold
 	Startup          *Startup `json:"startup,omitempty"` // of the slowest rank
 
-	Algorithm          string  `json:"algorithm,omitempty"`    // of a collective: see collective.Plan
-	KernelMicroseconds float64 `json:"kernel_us,omitempty"`    // of a small all-reduce by one block, inside a kernel
-	TrafficGBps        float64 `json:"traffic_gbps,omitempty"` // counting the minimum that all ranks must read and write
-	OfLimit            float64 `json:"of_limit,omitempty"`     // TrafficGBps as a share of Report.MemoryGBps
-	Step               string  `json:"step,omitempty"`         // of moe: dispatch or combine
-	Tokens             int     `json:"tokens,omitempty"`       // of each rank in moe
+	Algorithm          string  `json:"algorithm,omitempty"`      // of a collective: see collective.Plan
+	KernelMicroseconds float64 `json:"kernel_us,omitempty"`      // of a small all-reduce by one block, inside a kernel
+	TrafficGBps        float64 `json:"traffic_gbps,omitempty"`   // counting the minimum that all ranks must read and write
+	OfLimit            float64 `json:"of_limit,omitempty"`       // TrafficGBps as a share of Report.MemoryGBps
+	Step               string  `json:"step,omitempty"`           // of moe: a kind of dispatch, or combine
+	Tokens             int     `json:"tokens,omitempty"`         // of each rank in moe
+	CrossingBytes      int     `json:"crossing_bytes,omitempty"` // that a rank must send to other domains in moe, on average
 }
 
 func newRow(bytes int, ns float64, shape kernels.Shape) Row {

@@ -1,0 +1,273 @@
+// What a dispatch and a combine share: their checks, and how their blocks wait for other ranks.
+//
+// Block i has two flags at block i of every mate, to which it stores the call's epoch with release
+// order. "Ready" says that the rank's earlier kernels have ended, so its window may be written or
+// read. "Done" says that the block has finished doing so with the mate's. A kernel ends only when
+// all its blocks have, so it has then heard from all blocks of all mates.
+//
+// A rank that fails goes on to change its window. So it first clears its flags, and a block that
+// has read a mate's rows looks at a flag afterwards.
+//
+// Block 0 also makes a call on lane 0, in which the members compare their calls. Across domains the
+// other blocks wait for that call, because it shows that the boxes are free.
+#pragma once
+
+#include "experts.cuh"
+
+namespace multipeer::collective::experts {
+
+enum Flag : uint32_t { kReady, kDone };
+
+// An all-gather in place on lane 0. It has only the code for several domains, unlike a Lane's.
+MULTIPEER_OUTLINE bool gather_across(const detail::Workspace& w, detail::Share share, Place all,
+                                     size_t bytes) {
+  detail::Job job{Kind::all_gather, all, all + w.team.rank() * bytes, bytes, bytes};
+  job.algorithm = detail::Algorithm::one_step;
+  const auto body = [&](detail::Call<Block>& call) {
+    return detail::across_domains<detail::NoType>(call, job);
+  };
+  return static_cast<bool>(
+      detail::run(this_block(), w, 0, share, share.whole, body, [] { return detail::Output{}; }));
+}
+
+// Unless it says otherwise, all threads of the block call a method that returns bool, and get the
+// same answer. It is false only if the transport has failed.
+template <bool kAcross>
+class Exchange {
+ public:
+  MULTIPEER_FN Exchange(const Communicator& c, const Layer& l, const Request& r, Kind kind)
+      : comm(c), layer(l), request(r), parts{l, r.route}, kind_(kind), progress_(*own_progress()) {
+    if (!routes()) route = *in_global(r.route);
+    progress_.epoch += r.has(kSends);
+  }
+
+  const Block block;
+  const Communicator& comm;
+  const Layer& layer;
+  const Request& request;
+  const RouteParts parts;
+  Route route = {};  // as it was before the call, unless the call routes
+
+  MULTIPEER_FN uint64_t epoch() const { return progress_.epoch; }
+  MULTIPEER_FN bool routes() const { return kind_ == Kind::dispatch && !request.has(kRouted); }
+  MULTIPEER_FN base::Watch watch(int member) const {
+    return workspace().watch(comm.team().to_world(member));
+  }
+  MULTIPEER_FN char* mate(uint32_t i) const { return layer.local<char*>(layer.mates)[i]; }
+
+  // For a wait on this rank's other blocks. It lasts longer than theirs, which can name a peer.
+  MULTIPEER_FN base::Watch own_watch() const {
+    base::Watch own = watch(comm.team().rank());
+    own.timeout_ns = base::with_timeout(own.timeout_ns, 2 * smaller(own.timeout_ns, ~0ul / 2));
+    return own;
+  }
+
+  // Runs `work`, and `spoil(whole)` if the call fails after it has begun. `whole` is true in one
+  // block, which answers for those that start too late to know of the call.
+  template <class Work, class Spoil>
+  MULTIPEER_FN void run(const Work& work, const Spoil& spoil) {
+    const bool healthy = block.all(workspace().watch(-1).healthy());
+    if (MULTIPEER_LIKELY(healthy && is_in_order() && work())) return end();
+    const bool begun = healthy ? began_ : !request.has(kSends) && progress_.pending == pending();
+    if (begun) {
+      for_mates([&](uint32_t i) {
+        base::store_relaxed(flag_at(i, kReady), uint64_t{0});
+        base::store_relaxed(flag_at(i, kDone), uint64_t{0});
+        base::fence();
+        return true;
+      });
+      spoil(block.all(!block.is_leader() || base::claim(&common()->filled, 1)));
+    }
+    static_cast<void>(comm.team().status());
+  }
+
+  MULTIPEER_FN void note(Last last) {
+    if (!request.has(kKeeps)) progress_.last = last;
+  }
+
+  // Follows a barrier, unless the block has nothing to publish. A combine's "done" also orders the
+  // block's loads before its next look at a flag.
+  MULTIPEER_FN void signal(Flag flag) const {
+    for_mates([&](uint32_t i) {
+      uint64_t* word = flag_at(i, flag);
+      flag == kDone&& kind_ == Kind::combine ? base::fence() : base::release_fence();
+      base::store_after_fence(word, epoch());
+      return true;
+    });
+  }
+
+  // Returns the thread's vote, for a barrier.
+  MULTIPEER_FN bool await(Flag flag) const {
+    const detail::Workspace& w = workspace();
+    return for_mates([&](uint32_t i) {
+      uint64_t seen;
+      return base::await_counter(w.watch(w.world(i)), base::Wait::flag, block.id(),
+                                 layer.local<uint64_t>(flags_offset(flag)) + i, epoch(), seen);
+    });
+  }
+
+  // Returns ok if no mate has failed since it was ready, so that all loads from it were valid.
+  MULTIPEER_FN bool confirm() const {
+    block.sync();
+    base::fence();
+    return block.all(await(kReady));
+  }
+
+  // Compares the members' calls. Across domains it also gathers `bytes` of each member's counts,
+  // and is a barrier. It returns the thread's vote.
+  MULTIPEER_FN bool meet(size_t bytes = 0) const {
+    if constexpr (kAcross) {
+      uint64_t seen;
+      if (block.id() != 0) {
+        return block.all(!block.is_leader() ||
+                         base::await_counter(own_watch(), base::Wait::flag, block.id(),
+                                             &common()->met, epoch(), seen));
+      }
+      if (!gather_across(workspace(), share(), {layer.window, layer.rank_counts}, bytes))
+        return false;
+      if (block.is_leader()) base::release_local(&common()->met, epoch());
+      return true;
+    } else {
+      // The last warp is busy with the flags, and the first ones with the counts.
+      const uint32_t warps = base::block_warps();
+      return block.id() != 0 || block.rank() / 32 != warps - smaller(warps, 2u) || compare_calls();
+    }
+  }
+
+  // Once all blocks have filled their part of the boxes from `first` to `end`, the last of them
+  // puts each into its pair.
+  MULTIPEER_FN bool ship(uint32_t first, uint32_t end, size_t record_bytes) const {
+    block.sync();
+    bool last = false;
+    if (block.is_leader()) {
+      base::release_fence();
+      last = (base::fetch_add(&common()->packed, 1) + 1) % block.count() == 0;
+    }
+    if (block.all(!last)) return true;
+    bool ok = true;
+    for_each(first, end, [&](uint32_t box) { ok = ok && put(box, record_bytes); });
+    return block.all(ok);
+  }
+
+  // Waits for what ship has put into a box, and gives the number of its tokens.
+  MULTIPEER_FN bool await_box(uint32_t box, uint32_t& tokens) const {
+    const uint64_t* word = layer.local<uint64_t>(layer.arrivals) + box;
+    uint64_t seen;
+    if (!block.all(!block.is_leader() ||
+                   base::await_counter(watch(layer.link(box).member), base::Wait::flag, box, word,
+                                       epoch() << 32, seen)))
+      return false;
+    tokens = static_cast<uint32_t>(base::load_local(word));
+    return true;
+  }
+
+ private:
+  MULTIPEER_FN const detail::Workspace& workspace() const { return base::Access::data(comm); }
+  MULTIPEER_FN Common* common() const { return layer.local<Common>(layer.common); }
+  MULTIPEER_FN Progress* own_progress() const {
+    return layer.local<Progress>(layer.progress) + block.id();
+  }
+  MULTIPEER_FN uint32_t compared() const { return request.mode % kSends; }
+  MULTIPEER_FN uint32_t pending() const { return static_cast<uint32_t>(kind_) << 8 | compared(); }
+
+  MULTIPEER_FN size_t flags_offset(Flag flag) const {
+    return layer.flags + (2 * block.id() + flag) * workspace().mates * sizeof(uint64_t);
+  }
+  MULTIPEER_FN uint64_t* flag_at(uint32_t i, Flag flag) const {
+    return reinterpret_cast<uint64_t*>(mate(i) + flags_offset(flag)) + workspace().index;
+  }
+
+  // The block's last threads take the mates, because the first ones have the most other work.
+  template <class F>
+  MULTIPEER_FN bool for_mates(const F& f) const {
+    MULTIPEER_NO_UNROLL
+    for (uint32_t i = block.size() - 1 - block.rank(); i < workspace().mates; i += block.size()) {
+      if (i != workspace().index && !f(i)) return false;
+    }
+    return true;
+  }
+
+  MULTIPEER_FN bool refuse(const char* text, uint32_t first = 0, uint32_t second = 0) const {
+    base::refuse(workspace().watch(-1), Code::bad_argument, text, first, second);
+    return false;
+  }
+
+  MULTIPEER_FN bool is_in_order() {
+    if (progress_.pending != (request.has(kSends) ? 0 : pending()))
+      return refuse(
+          "a batch of experts was sent or received out of turn; follow each send with "
+          "its receive, in graphs too");
+    if (request.has(kSends) && !request.has(kKeeps)) {
+      const bool dispatches = kind_ == Kind::dispatch, pairs = !(request.allowed & kUnpairedCalls);
+      const uint32_t last = progress_.last;
+      if (dispatches ? pairs && last == kDispatched
+                     : last == kNothing || (pairs && last == kCombined)) {
+        return detail::blame(
+            comm.team(), comm.team().rank(),
+            dispatches ? detail::Mistake::second_dispatch : detail::Mistake::no_dispatch);
+      }
+    }
+    if (!routes() && route.identity != layer.identity)
+      return refuse(
+          "the experts were given a handle that holds no routing; give one that a "
+          "dispatch of this layer has filled on this rank");
+    if (!routes() && request.has(kCounted) && request.count != route.given)
+      return refuse(
+          "the experts were given {} rows and the routing of {} tokens; give a row for "
+          "each token",
+          request.count, route.given);
+    return began_ = true;
+  }
+
+  MULTIPEER_FN void end() {
+    progress_.pending = request.has(kReceives) ? 0 : pending();
+    if (block.is_leader()) *own_progress() = progress_;
+  }
+
+  MULTIPEER_FN detail::Share share() const {
+    const uint64_t serial = request.has(kKeeps) ? route.serial : 0;
+    detail::Share all = detail::share_of(
+        detail::Signature::of(kind_, layer.number, serial << 16 | layer.batch << 8 | compared()));
+    all.lanes = 1;
+    return all;
+  }
+
+  // One warp exchanges the headers with which every call of a lane begins.
+  MULTIPEER_FN bool compare_calls() const {
+    const Warp warp = this_warp();
+    const detail::Share all = share();
+    const auto body = [&](const detail::Call<Warp>& call) {
+      const auto header = detail::header_of(call.signature());
+      bool same = true;
+      for (int i = warp.rank(); i < call.size; i += warp.size()) {
+        if (i != call.rank) header.announce(call.slots(), i);
+      }
+      for (int i = warp.rank(); i < call.size && same; i += warp.size())
+        same = i == call.rank || header.check(call.slots(), i) == detail::Entry::same;
+      return warp.all(same);
+    };
+    return static_cast<bool>(
+        detail::run(warp, workspace(), 0, all, all.whole, body, [] { return detail::Output{}; }));
+  }
+
+  MULTIPEER_FN bool put(uint32_t box, size_t record_bytes) const {
+    const Thread thread = this_thread();
+    const Link to = layer.link(box);
+    const Window& w = layer.window;
+    const size_t tokens = parts.crossing()[box];
+    const Channel channel = comm.team().peer(to.member).channel(box % comm.team().channels());
+    const size_t choice_bytes = routes() ? tokens * layer.top_k * sizeof(Choice) : 0;
+    return channel.put_async(thread, w, layer.records_of_box(to.box), w, layer.records_of_box(box),
+                             tokens * record_bytes) &&
+           channel.put_async(thread, w, layer.choices_of_box(to.box), w, layer.choices_of_box(box),
+                             choice_bytes) &&
+           channel.set_flag(thread, w, layer.arrivals + to.box * sizeof(uint64_t),
+                            epoch() << 32 | tokens);
+  }
+
+  const Kind kind_;
+  Progress progress_;
+  bool began_ = false;
+};
+
+}  // namespace multipeer::collective::experts
