@@ -23,6 +23,8 @@ typedef const mp_launch_config const_launch_config;
 typedef const mp_communicator_options const_communicator_options;
 typedef const mp_counts const_counts;
 typedef const mp_expert_options const_expert_options;
+typedef const mp_tokens const_tokens;
+typedef const mp_sums const_sums;
 typedef const mp_piece const_piece;
 typedef const mp_message const_message;
 typedef const mp_range const_range;

@@ -152,15 +152,19 @@ mp_result mp_communicator_send_recv(mp_communicator communicator, mp_stream stre
                                     const mp_message* sends, size_t send_count,
                                     const mp_message* receives, size_t receive_count);
 
-// ---- The tokens of a mixture-of-experts layer. A row is `hidden` values of bf16.
+// ---- The tokens of a mixture-of-experts layer: see docs/experts.md.
 
 typedef struct {
   size_t struct_size;
-  size_t experts;   // of all members
-  size_t top_k;     // choices of a token
-  size_t hidden;    // a multiple of 8
-  size_t tokens;    // the most that a rank gives to one dispatch
-  size_t capacity;  // the most assignments to one rank's experts; this alone has a default
+  size_t experts;    // of all members
+  size_t top_k;      // choices of a token
+  size_t hidden;     // a multiple of 8
+  size_t tokens;     // the most that a rank gives to one dispatch
+  size_t capacity;   // the most assignments to one rank's experts; from here on, 0 is the default
+  size_t grouped;    // 1 gives each assignment its own row of `received`
+  size_t alignment;  // of each expert's rows, if grouped
+  size_t batches;    // that can be in flight
+  size_t blocks;     // the most that a call uses
 } mp_expert_options;
 
 // Both are collective over the communicator's members.
@@ -176,6 +180,9 @@ mp_result mp_experts_allow(mp_experts experts, int allowed);
 
 mp_result mp_experts_local(mp_experts experts, int* first, int* count);
 
+// Gives the layer with the buffers of another batch. Batch 0 is the layer itself. Close only that.
+mp_result mp_experts_batch(mp_experts experts, size_t index, mp_experts* batch);
+
 // After a dispatch, local expert i has the assignments from offsets[i] to offsets[i + 1] - 1.
 // Assignment a takes row rows[a] of `received`, and gives row a of `outputs` to the combine.
 mp_window mp_experts_received(mp_experts experts);
@@ -183,6 +190,14 @@ mp_window mp_experts_offsets(mp_experts experts);  // uint32_t
 mp_window mp_experts_rows(mp_experts experts);     // uint32_t
 mp_window mp_experts_outputs(mp_experts experts);
 mp_window mp_experts_routing(mp_experts experts);  // one mp_routing
+mp_window mp_experts_scales(mp_experts experts);   // a float for each 128 values of FP8
+mp_window mp_experts_counts(mp_experts experts);   // uint32_t for each expert, without padding
+mp_window mp_experts_weights(mp_experts experts);  // a float for each assignment
+mp_window mp_experts_origins(mp_experts experts);  // an mp_origin for each assignment
+
+typedef struct {
+  int32_t rank, token, choice, expert;  // the expert is among this rank's; all are -1 in padding
+} mp_origin;
 
 typedef struct {
   // An mp_status, the same on all members. Unless it is MP_STATUS_OK no token has moved: see
@@ -197,6 +212,40 @@ mp_result mp_experts_dispatch(mp_experts experts, mp_stream stream, mp_place tok
                               const int64_t* ids, const float* weights);
 // Writes a row at dst for each token of the last dispatch.
 mp_result mp_experts_combine(mp_experts experts, mp_stream stream, void* dst);
+
+#define MP_TOKENS_BF16 0
+#define MP_TOKENS_FP8 1  // E4M3, given with scales
+#define MP_TOKENS_CAST_TO_FP8 2
+
+// These are collective.Tokens and collective.Sums in Go. All pointers are to device memory.
+typedef struct {
+  size_t struct_size;
+  const void* rows;
+  size_t count;
+  const float* scales;
+  const int64_t* ids;
+  const float* weights;
+  void* handle;  // NULL, or mp_experts_handle_bytes in which the routing is kept
+  int format;
+  int routed;     // follows the routing that is kept, in place of ids and weights
+  int send_only;  // leaves the rest to mp_experts_receive
+  int reserved;
+} mp_tokens;
+
+typedef struct {
+  size_t struct_size;
+  void* rows;
+  size_t count;
+  const void* handle;  // that of the dispatch
+  float* weights;      // NULL, or it gets what mp_experts_weights holds for each choice
+  int unweighted;
+  int send_only;
+} mp_sums;
+
+mp_result mp_experts_handle_bytes(mp_experts experts, size_t* bytes);
+mp_result mp_experts_dispatch_with(mp_experts experts, mp_stream stream, const mp_tokens* tokens);
+mp_result mp_experts_combine_with(mp_experts experts, mp_stream stream, const mp_sums* sums);
+mp_result mp_experts_receive(mp_experts experts, mp_stream stream);
 
 #ifdef __cplusplus
 }

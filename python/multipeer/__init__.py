@@ -24,7 +24,7 @@ from ._errors import (
     NotResidentError,
     NotSupportedError,
 )
-from ._experts import Experts, Routing
+from ._experts import ExpertBatch, Experts, Routing
 from ._handle import Handle
 from ._incoming import Consume, Recv, Wait
 from ._kernel import Kernel, Module
@@ -49,6 +49,7 @@ __all__ = [
     "Consume",
     "DeadlineError",
     "Error",
+    "ExpertBatch",
     "Experts",
     "FaultError",
     "ForkedError",

@@ -148,7 +148,29 @@ class Counts(SizedStruct):
 
 
 class ExpertOptions(SizedStruct):
-    _fields_ = [(f, c_size_t) for f in ("experts", "top_k", "hidden", "tokens", "capacity")]
+    _fields_ = [
+        *((f, c_size_t) for f in ("experts", "top_k", "hidden", "tokens", "capacity")),
+        *((f, c_size_t) for f in ("grouped", "alignment", "batches", "blocks")),
+    ]
+
+
+class Tokens(SizedStruct):
+    BF16, FP8, CAST_TO_FP8 = range(3)
+    _fields_ = [
+        ("rows", c_void_p),
+        ("count", c_size_t),
+        *((f, c_void_p) for f in ("scales", "ids", "weights", "handle")),
+        *((f, c_int) for f in ("format", "routed", "send_only", "reserved")),
+    ]
+
+
+class Sums(SizedStruct):
+    _fields_ = [
+        ("rows", c_void_p),
+        ("count", c_size_t),
+        *((f, c_void_p) for f in ("handle", "weights")),
+        *((f, c_int) for f in ("unweighted", "send_only")),
+    ]
 
 
 # An object is a struct of one uint64_t, which amd64 and arm64 pass as they do that number.

@@ -5,16 +5,17 @@ from typing import NamedTuple
 
 from . import _abi
 from ._collective import Communicator
-from ._dlpack import Buffer
+from ._dlpack import Buffer, Span
 from ._errors import BadArgumentError
-from ._library import lib, new
+from ._library import Function, lib, new
 from ._memory import need_bytes
 from ._status import Status
 from ._waiting import wait
 from ._window import Window
 
-# NumPy has no bfloat16, so its rows are given as their bits.
-_ROW_TYPES = ("bfloat16", "uint16")
+# NumPy has no bfloat16 and no FP8, so its rows are given as their bits.
+_ROW_TYPES, _FP8_TYPES = ("bfloat16", "uint16"), ("float8_e4m3fn", "uint8")
+_SCALED = 128
 
 _FAILED_ROUTING, _UNPAIRED_CALLS = 1, 2
 
@@ -31,15 +32,147 @@ class Routing(NamedTuple):
     """The least capacity that holds this batch."""
 
 
-class Experts:
-    """Moves tokens to their experts and back. A row is `hidden` values of bfloat16.
+class ExpertBatch:
+    """The buffers and the calls of one batch of `Experts`.
+
+    The buffers are windows. `scales` and `weights` hold float32, and `offsets`, `counts`, `rows`
+    and `origins` 32-bit integers.
+    """
+
+    def __init__(self, communicator: Communicator, batch: int, top_k: int, hidden: int) -> None:
+        self._rank, self._submit, self._id = communicator._rank, communicator._submit, batch
+        self.top_k, self.hidden = top_k, hidden
+        self._dispatched: int | None = None
+        self._in_use: list[Span] = []  # until the receive
+
+        size = ctypes.c_size_t()
+        lib.mp_experts_handle_bytes(batch, ctypes.byref(size))
+        self.handle_bytes = size.value
+        """The size of an array in which a dispatch can keep its routing."""
+
+        self._windows: list[Window] = []
+        self.received = self._window(lib.mp_experts_received)
+        self.scales = self._window(lib.mp_experts_scales)
+        self.offsets = self._window(lib.mp_experts_offsets)
+        self.counts = self._window(lib.mp_experts_counts)
+        self.rows = self._window(lib.mp_experts_rows)
+        self.weights = self._window(lib.mp_experts_weights)
+        self.origins = self._window(lib.mp_experts_origins)
+        self.outputs = self._window(lib.mp_experts_outputs)
+        self._routing = self._window(lib.mp_experts_routing)
+
+    def _window(self, find: Function) -> Window:
+        self._windows.append(Window(self._rank, find(self._id))._indexed())
+        return self._windows[-1]
+
+    def _handle(self, handle: Buffer | None) -> list[Span]:
+        if handle is None:
+            return []
+        span = self._rank.memory.output("handle", handle)
+        need_bytes("handle", span, self.handle_bytes)
+        return [span]
+
+    def dispatch(
+        self,
+        tokens: Buffer,
+        ids: Buffer | None = None,
+        weights: Buffer | None = None,
+        *,
+        fp8: bool = False,
+        scales: Buffer | None = None,
+        handle: Buffer | None = None,
+        send_only: bool = False,
+        stream: object = None,
+    ) -> None:
+        """Sends rows, which may be none, to the ranks of their experts.
+
+        Each row has top_k int64 in `ids`, where -1 masks a choice, and top_k float32 in `weights`.
+        The routing is kept in `handle`, or else in the batch. With no ids and no weights, the rows
+        follow the routing that is kept there.
+
+        `fp8` casts rows of bfloat16 on the way. Rows that are FP8 already come with `scales`: a
+        float32 for each 128 values. `send_only` leaves the rest of the call to `receive`.
+        """
+        if (ids is None) != (weights is None):
+            raise BadArgumentError("give both ids and weights, or neither to keep the routing")
+        memory, kept = self._rank.memory, self._handle(handle)
+        rows = memory.input("tokens", tokens, *(_ROW_TYPES if scales is None else _FP8_TYPES))
+        if rows.shape[1:] != (self.hidden,):
+            raise BadArgumentError(f"tokens has shape {rows.shape}: give (n, {self.hidden})")
+        count, spans = rows.shape[0], [rows, *kept]
+        args = _abi.Tokens(rows=rows.ptr, count=count, routed=ids is None, send_only=send_only)
+        args.format = args.FP8 if scales is not None else args.CAST_TO_FP8 if fp8 else args.BF16
+        args.handle = kept[0].ptr if kept else None
+        for role, array, dtype, nbytes in (
+            ("ids", ids, "int64", 8 * self.top_k),
+            ("weights", weights, "float32", 4 * self.top_k),
+            ("scales", scales, "float32", 4 * (self.hidden // _SCALED)),
+        ):
+            if array is not None:
+                spans.append(memory.input(role, array, dtype))
+                need_bytes(role, spans[-1], count * nbytes)
+                setattr(args, role, spans[-1].ptr)
+        self._call(lib.mp_experts_dispatch_with, args, stream, spans)
+        if not kept:
+            self._dispatched = count
+
+    def combine(
+        self,
+        dst: Buffer,
+        *,
+        handle: Buffer | None = None,
+        weighted: bool = True,
+        weights: Buffer | None = None,
+        send_only: bool = False,
+        stream: object = None,
+    ) -> None:
+        """Writes a row of dst for each token of the handle's dispatch, or else of the last one.
+
+        An array in `weights` gets, for each choice, what the window `weights` now holds at its
+        expert. `send_only` leaves the rest of the call to `receive`.
+        """
+        memory, kept = self._rank.memory, self._handle(handle)
+        to = memory.output("dst", dst, *_ROW_TYPES)
+        count = to.nbytes // (2 * self.hidden) if kept else self._dispatched
+        if count is None:
+            raise BadArgumentError("nothing has been dispatched")
+        need_bytes("dst", to, 2 * count * self.hidden)
+        args = _abi.Sums(rows=to.ptr, count=count, unweighted=not weighted, send_only=send_only)
+        args.handle, spans = kept[0].ptr if kept else None, [to, *kept]
+        if weights is not None:
+            spans.append(memory.output("weights", weights, "float32"))
+            need_bytes("weights", spans[-1], 4 * count * self.top_k)
+            args.weights = spans[-1].ptr or self.rows.ptr  # an empty array may have no address
+        self._call(lib.mp_experts_combine_with, args, stream, spans)
+
+    def _call(
+        self, function: Function, args: _abi.Tokens | _abi.Sums, stream: object, spans: list[Span]
+    ) -> None:
+        self._submit(stream, lambda s: function(self._id, s, ctypes.byref(args)), *spans)
+        self._in_use = spans if args.send_only else []
+
+    def receive(self, *, stream: object = None) -> None:
+        """Ends the batch's dispatch or combine that was `send_only`."""
+        self._submit(stream, lambda s: lib.mp_experts_receive(self._id, s), *self._in_use)
+        self._in_use = []
+
+    def routing(self, *, stream: object = None) -> Routing:
+        """Waits for the stream, and returns the outcome of the last dispatch."""
+        self._rank.streams.resolve(stream).sync()
+        raw = _abi.Routing()
+        lib.mp_device_read(self._rank.id, ctypes.byref(raw), self._routing.ptr, ctypes.sizeof(raw))
+        return Routing(Status(raw.status), raw.sent, raw.received, raw.assignments, raw.needed)
+
+
+class Experts(ExpertBatch):
+    """Moves tokens to their experts and back. A row is `hidden` values.
 
     1. `dispatch` fills `received`, `offsets` and `rows`.
     2. Your kernels run local expert i on assignments offsets[i] to offsets[i + 1] - 1. Assignment
-       a takes received[rows[a]], and gives outputs[a].
+       a takes received[rows[a]], and gives outputs[a] in bfloat16.
     3. `combine` sums each token's outputs by their weights.
 
-    All four buffers are windows. `offsets` and `rows` hold 32-bit integers.
+    The layer is its own first batch. For autograd, see `multipeer.torch.experts`.
     """
 
     def __init__(
@@ -51,42 +184,57 @@ class Experts:
         hidden: int,
         tokens: int,
         capacity: int = 0,
+        grouped: bool = False,
+        alignment: int = 1,
+        batches: int = 1,
+        blocks: int = 0,
         allow_failed_routing: bool = False,
         allow_unpaired_calls: bool = False,
     ) -> None:
         """Makes the layer's buffers. It is collective over the communicator's members.
 
         `experts` counts those of all members, `tokens` is the most that a rank gives to one
-        dispatch, and `capacity` the most assignments to one rank's experts.
+        dispatch, and `capacity` the most assignments to one rank's experts. `grouped` gives each
+        assignment its own row of `received`, and pads each expert's to a multiple of `alignment`.
+        That many `batches` can be in flight, and a call uses at most that many `blocks`.
 
         A batch that exceeds the capacity, or has an id that is no expert's, fails the transport.
         With `allow_failed_routing` it does not, and the caller must ask for `routing()`. Likewise
         each dispatch is followed by one combine, unless `allow_unpaired_calls` is set.
         """
         options = _abi.ExpertOptions(
-            experts=experts, top_k=top_k, hidden=hidden, tokens=tokens, capacity=capacity
+            experts=experts,
+            top_k=top_k,
+            hidden=hidden,
+            tokens=tokens,
+            capacity=capacity,
+            grouped=grouped,
+            alignment=alignment,
+            batches=batches,
+            blocks=blocks,
         )
-        self._rank = rank = communicator._rank
-        self._id = layer = wait(
+        layer = wait(
             lambda context: new(
                 lib.mp_experts_new, context, communicator._id, ctypes.byref(options)
             )
         )
         allowed = _FAILED_ROUTING * allow_failed_routing + _UNPAIRED_CALLS * allow_unpaired_calls
         lib.mp_experts_allow(layer, allowed)
-        self._submit = communicator._submit
-        self._top_k, self._hidden = top_k, hidden
-        self._dispatched: int | None = None
+        super().__init__(communicator, layer, top_k, hidden)
+        self.grouped = grouped
+        self._others = [
+            ExpertBatch(communicator, new(lib.mp_experts_batch, layer, i), top_k, hidden)
+            for i in range(1, batches)
+        ]
 
         first, count = ctypes.c_int(), ctypes.c_int()
         lib.mp_experts_local(layer, ctypes.byref(first), ctypes.byref(count))
         self.local = range(first.value, first.value + count.value)
         """This rank's experts."""
-        self.received = Window(rank, lib.mp_experts_received(layer))._indexed()
-        self.offsets = Window(rank, lib.mp_experts_offsets(layer))._indexed()
-        self.rows = Window(rank, lib.mp_experts_rows(layer))._indexed()
-        self.outputs = Window(rank, lib.mp_experts_outputs(layer))._indexed()
-        self._routing = Window(rank, lib.mp_experts_routing(layer))
+
+    @property
+    def batches(self) -> list[ExpertBatch]:
+        return [self, *self._others]
 
     def close(self) -> None:
         """Frees the buffers, as closing the transport does. It is collective.
@@ -95,44 +243,6 @@ class Experts:
         """
         self._rank.streams.note_current()
         wait(lambda context: lib.mp_experts_close(context, self._id))
-        for window in (self.received, self.offsets, self.rows, self.outputs):
-            self._rank.memory.remove(window._id)
-
-    def dispatch(
-        self, tokens: Buffer, ids: Buffer, weights: Buffer, *, stream: object = None
-    ) -> None:
-        """Sends rows, which lie in a window and may be none, to the ranks of their experts.
-
-        Each row has top_k int64 in `ids`, where -1 masks a choice, and top_k float32 in `weights`.
-        """
-        memory = self._rank.memory
-        rows = memory.input("tokens", tokens, *_ROW_TYPES)
-        if rows.shape[1:] != (self._hidden,):
-            raise BadArgumentError(f"tokens has shape {rows.shape}: give (n, {self._hidden})")
-        count = rows.shape[0]
-        chosen = memory.input("ids", ids, "int64")
-        shares = memory.input("weights", weights, "float32")
-        need_bytes("ids", chosen, 8 * count * self._top_k)
-        need_bytes("weights", shares, 4 * count * self._top_k)
-        place = memory.place("tokens", rows) if count else _abi.Place(self.outputs._id, 0)
-        args = place, count, chosen.ptr, shares.ptr
-        self._submit(
-            stream, lambda s: lib.mp_experts_dispatch(self._id, s, *args), rows, chosen, shares
-        )
-        self._dispatched = count
-
-    def combine(self, dst: Buffer, *, stream: object = None) -> None:
-        """Writes a row of dst, which is any array, for each token of the last dispatch."""
-        if self._dispatched is None:
-            raise BadArgumentError("nothing has been dispatched")
-        to = self._rank.memory.output("dst", dst, *_ROW_TYPES)
-        need_bytes("dst", to, 2 * self._dispatched * self._hidden)
-        ptr = to.ptr if to.nbytes else self.received.ptr  # an empty array may have no address
-        self._submit(stream, lambda s: lib.mp_experts_combine(self._id, s, ptr), to)
-
-    def routing(self, *, stream: object = None) -> Routing:
-        """Waits for the stream, and returns the outcome of the last dispatch."""
-        self._rank.streams.resolve(stream).sync()
-        raw = _abi.Routing()
-        lib.mp_device_read(self._rank.id, ctypes.byref(raw), self._routing.ptr, ctypes.sizeof(raw))
-        return Routing(Status(raw.status), raw.sent, raw.received, raw.assignments, raw.needed)
+        for batch in self.batches:
+            for window in batch._windows:
+                self._rank.memory.remove(window._id)

@@ -21,6 +21,8 @@ STRUCTS = {
     "mp_communicator_options": _abi.CommunicatorOptions,
     "mp_counts": _abi.Counts,
     "mp_expert_options": _abi.ExpertOptions,
+    "mp_tokens": _abi.Tokens,
+    "mp_sums": _abi.Sums,
 }
 RESULTS = {
     "MP_BAD_ARGUMENT": multipeer.BadArgumentError,
@@ -47,6 +49,8 @@ def claims():
     yield from (f"MP_INCOMING_{n.upper()} == {value}" for value, n in enumerate(_abi.INCOMING))
     for name in ("RANGES_ON_DEVICE", "LENIENT", "MAX_RANGES"):
         yield f"MP_{name} == {getattr(_abi, name)}"
+    for name in ("BF16", "FP8", "CAST_TO_FP8"):
+        yield f"MP_TOKENS_{name} == {getattr(_abi.Tokens, name)}"
     yield f"MP_RETURN_ERROR == {_abi.ON_FAILURE.index('raise')}"
     yield f"MP_END_PROCESS == {_abi.ON_FAILURE.index('exit')}"
     for name in ("NO_TIMEOUT", "HANDLE_BYTES", "WINDOW_BYTES", "COMMUNICATOR_BYTES"):

@@ -16,6 +16,7 @@ from torch_rig import Processes, need, need_gpu, torch
 
 import multipeer
 from multipeer import _abi
+from multipeer.torch import experts as autograd
 
 RANKS, BLOCKS = 3, 4
 TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
@@ -167,8 +168,80 @@ def experts(t):
         assert ((got - terms.sum(1)).abs() <= terms.abs().sum(1) * 2**-7).all()
 
 
+def experts_in_flight(t):
+    comm, hidden, count = multipeer.Communicator(t.world, blocks=BLOCKS), 256, 5
+    options = {"experts": RANKS, "top_k": 1, "hidden": hidden, "tokens": count, "batches": 2}
+    layer = multipeer.Experts(comm, **options, grouped=True, alignment=4, blocks=2)
+    everyone = inputs(torch.bfloat16, count, hidden)
+    groups = everyone.float().view(RANKS, count, -1, 128)
+    largest, most = groups.abs().amax(-1, keepdim=True), torch.tensor([448.0])
+    cast = (groups * (most / largest)).to(torch.float8_e4m3fn).view(RANKS, count, hidden)
+    scales, before = largest[..., 0] / most, (t.rank - 1) % RANKS
+    ids, weights = torch.full((count, 1), (t.rank + 1) % RANKS), torch.full((count, 1), 2.0)
+
+    layer.batches[0].dispatch(everyone[t.rank], ids, weights, fp8=True, send_only=True)
+    layer.batches[1].dispatch(cast[t.rank], ids, weights, scales=scales[t.rank], send_only=True)
+    sums = torch.empty(2, count, hidden, dtype=torch.bfloat16)
+    for i, batch in enumerate(layer.batches):
+        batch.receive()
+        assert batch.routing().assignments == 8
+        for window, want in (
+            (batch.received, cast[before].view(torch.uint8)),
+            (batch.scales, scales[before]),
+            (batch.weights, weights),
+            (batch.origins, torch.tensor([[before, n, 0, 0] for n in range(count)]).int()),
+        ):
+            same(t, torch.from_dlpack(window.array(want.dtype, want.shape)), want, f"batch {i}")
+        torch.from_dlpack(batch.outputs.array("bfloat16", (count, hidden)))[:] = everyone[before]
+        batch.combine(sums[i], weighted=i == 1, send_only=True)
+    for i, batch in enumerate(layer.batches):
+        batch.receive()
+        same(t, sums[i], everyone[t.rank] * (i + 1), f"sums of batch {i}")
+
+
+def expert_gradients(t):
+    total, top_k, hidden, counts = 7, 3, 128, torch.tensor([9, 0, 4])
+    comm = multipeer.Communicator(t.world, blocks=BLOCKS)
+    given = torch.arange(9) < counts[:, None]
+    own = slice(int(counts[: t.rank].sum()), int(counts[: t.rank + 1].sum()))
+    tokens = inputs(torch.bfloat16, 9, hidden)[given]
+    gains, target = torch.randn(total, hidden).bfloat16(), torch.randn(tokens.shape)
+    weights, ids = torch.rand(2, len(tokens), top_k), torch.randint(-1, total, (2, 13, top_k))
+
+    # Two layers share the buffers, so the first one's backward pass has only its handle.
+    want = [leaf.double().requires_grad_() for leaf in (tokens, weights, gains)]
+    x = want[0]
+    for chosen, shares in zip(ids, want[1], strict=True):
+        outputs = (x[:, None] * want[2][chosen]).sin()
+        x = (outputs * (shares * (chosen >= 0))[..., None]).sum(1)
+    (x * target).sum().backward()
+
+    for options, fp8 in (({}, False), ({"grouped": True, "alignment": 4}, False), ({}, True)):
+        layer = multipeer.Experts(
+            comm, experts=total, top_k=top_k, hidden=hidden, tokens=9, **options
+        )
+        got = [leaf.clone().requires_grad_() for leaf in (tokens[own], weights[:, own], gains)]
+        y = got[0]
+        for chosen, shares in zip(ids[:, own], got[1], strict=True):
+            sent = autograd.dispatch(layer, y, chosen, shares, fp8=fp8)
+            parts = zip(sent.rows.split(sent.sizes), layer.local, strict=True)
+            y = autograd.combine(torch.cat([(x * got[2][e]).sin() for x, e in parts]), sent)
+        (y * target[own]).sum().backward()
+        here = list(layer.local)
+        for what, ours, theirs in (
+            ("sums", y, x[own]),
+            ("tokens", got[0].grad, want[0].grad[own]),
+            ("weights", got[1].grad, want[1].grad[:, own]),
+            ("experts", got[2].grad[here], want[2].grad[here]),
+        ):
+            assert (ours - theirs).norm() <= theirs.norm() * (0.15 if fp8 else 0.03), (what, fp8)
+        layer.close()
+
+
 @both_paths
-@pytest.mark.parametrize("body", [reductions, ordinary_tensors, copies, experts])
+@pytest.mark.parametrize(
+    "body", [reductions, ordinary_tensors, copies, experts, experts_in_flight, expert_gradients]
+)
 def test_agrees_with_pytorch(job, body, transport):
     job(body, transport)
 
