@@ -6,6 +6,9 @@
 // there, its relay. A dispatch puts the outbox's tokens into the inbox, and the relay spreads them
 // as it does its own. A combine goes the other way: the relay sums, and puts one row for each
 // token.
+//
+// A box has two halves, which a batch's calls use in turn. So a call can ship before it has heard
+// from the other end: the last call has shown that all members were done with the one before it.
 #pragma once
 
 #include "quick.cuh"
@@ -81,9 +84,9 @@ enum Last : uint32_t { kNothing, kDispatched, kUnrouted, kCombined };
 
 // The words that a batch's blocks share.
 struct Common {
-  uint64_t met;     // the last epoch in which block 0 has heard from all domains
-  uint64_t packed;  // counts the blocks that have filled their part of the boxes
-  uint32_t filled;  // a block has filled the whole output of a failed call
+  uint64_t met;        // the last epoch in which block 0 has gathered the counts of all domains
+  uint64_t packed[2];  // count the blocks that have filled their part of the records, or choices
+  uint32_t filled;     // a block has filled the whole output of a failed call
 };
 
 // What the caller has chosen to handle: Allowance in Go.
@@ -102,6 +105,8 @@ struct Layer {
   uint32_t capacity, received_rows, grouped, alignment;
   uint32_t outboxes, boxes, sources;  // the outboxes come first; `sources` inboxes are in use
   uint32_t shared_buckets, buckets;   // see experts_route.cuh
+  uint32_t spare_blocks;  // 1 if block 0 takes no rows, so that they need not wait for its meeting
+  uint32_t put_bytes;
   size_t box_bytes, choices;
 
   // Offsets in the window.
@@ -109,8 +114,8 @@ struct Layer {
   size_t members, mates, links;  // Member[], char*[] and Link[]
   size_t progress, common;
   size_t flags;         // uint64_t[blocks][2][mates]
-  size_t arrivals;      // uint64_t[boxes]: an epoch in the high half, and the tokens in the box
-  size_t first_box;     // each has the Choices of `tokens`, and then their records
+  size_t arrivals;      // uint64_t[boxes][2]: an epoch in the high half, and the tokens in the box
+  size_t first_box;     // each half has the Choices of `tokens`, and then their records
   size_t rank_counts;   // Packet[members][shared_buckets / 2]
   size_t block_counts;  // Packet[blocks][buckets / 2]
   size_t counters;      // for each block, if they do not fit shared memory
@@ -122,9 +127,9 @@ struct Layer {
   MULTIPEER_FN Member member(int rank) const { return local<Member>(members)[rank]; }
   MULTIPEER_FN Link link(uint32_t box) const { return local<Link>(links)[box]; }
   MULTIPEER_FN size_t row_bytes() const { return 2 * size_t{hidden}; }
-  MULTIPEER_FN size_t choices_of_box(uint32_t box) const { return first_box + box * box_bytes; }
-  MULTIPEER_FN size_t records_of_box(uint32_t box) const {
-    return choices_of_box(box) + size_t{tokens} * top_k * sizeof(Choice);
+  MULTIPEER_FN size_t choices_of(uint32_t half) const { return first_box + half * box_bytes; }
+  MULTIPEER_FN size_t records_of(uint32_t half) const {
+    return choices_of(half) + size_t{tokens} * top_k * sizeof(Choice);
   }
 };
 
@@ -177,9 +182,11 @@ struct RouteParts {
 struct Span {
   uint32_t first, end;
 
-  MULTIPEER_FN static Span of(uint32_t rows) {
+  MULTIPEER_FN static Span of(const Layer& layer, uint32_t rows) {
     const Block block = this_block();
-    return {rows * block.id() / block.count(), rows * (block.id() + 1) / block.count()};
+    if (block.id() < layer.spare_blocks) return {0, 0};
+    const uint32_t id = block.id() - layer.spare_blocks, count = block.count() - layer.spare_blocks;
+    return {rows * id / count, rows * (id + 1) / count};
   }
 };
 

@@ -18,12 +18,14 @@ class Combiner {
         [&] {
           return (!request_.has(kSends) || send()) && (!request_.has(kReceives) || receive());
         },
-        [&](bool whole) { spoil(whole ? Span{0, x_.route.given} : Span::of(x_.route.given)); });
+        [&](bool whole) {
+          spoil(whole ? Span{0, x_.route.given} : Span::of(layer_, x_.route.given));
+        });
   }
 
  private:
   MULTIPEER_FN Rows in_box(uint32_t box) const {
-    return Rows::in_box(layer_, box, layer_.row_bytes(),
+    return Rows::in_box(layer_, x_.half_of(box), layer_.row_bytes(),
                         request_.has(kReturnsWeights) ? layer_.top_k : 0);
   }
 
@@ -37,7 +39,7 @@ class Combiner {
         gather(x_.parts.relayed(box), x_.parts.crossing()[box], in_box(box), false,
                [] { return true; });
       }
-      return x_.confirm() && x_.ship(layer_.outboxes, end, in_box(0).stride);
+      return x_.confirm() && x_.ship(kRecords, layer_.outboxes, end, in_box(0).stride, true);
     }
     return true;
   }
@@ -49,13 +51,13 @@ class Combiner {
     const Rows sums{request_.rows, layer_.row_bytes(), request_.weights, layer_.top_k};
     const auto may_start = [&] {
       if (kAcross) return true;
-      const bool ready = x_.meet() && x_.await(kReady);
+      const bool ready = x_.block.all(x_.meet() && x_.await(kReady));
       stream::let_next_kernel_start();
       return ready;
     };
     if (!gather(x_.parts.own(), x_.route.summary.sent, sums, kAcross, may_start)) return false;
     x_.signal(kDone);
-    if (x_.route.summary.status != Code::ok) spoil(Span::of(x_.route.given));
+    if (x_.route.summary.status != Code::ok) spoil(Span::of(layer_, x_.route.given));
     return x_.block.all(x_.await(kDone));
   }
 
@@ -76,7 +78,7 @@ class Combiner {
       }
       return end;
     };
-    const Span span = Span::of(tokens);
+    const Span span = Span::of(layer_, tokens);
     if (!sum(layer_, to, span, end_of, may_start)) return false;
     if (!request_.has(kReturnsWeights)) return true;
     for_each(span.first * layer_.top_k, span.end * layer_.top_k, [&](uint32_t i) {

@@ -29,7 +29,7 @@ class Dispatcher {
     return request_.has(kFloat8) ? layer_.hidden / kScaled : 0;
   }
   MULTIPEER_FN Rows in_box(uint32_t box) const {
-    return Rows::in_box(layer_, box, row_bytes(), scales());
+    return Rows::in_box(layer_, x_.half_of(box), row_bytes(), scales());
   }
   MULTIPEER_FN Rows received_at(char* base) const {
     return {base + layer_.received, row_bytes(), reinterpret_cast<float*>(base + layer_.scales),
@@ -41,21 +41,28 @@ class Dispatcher {
 
   MULTIPEER_FN bool send() {
     x_.signal(kReady);
-    bool moves = x_.route.summary.status == Code::ok;
-    if (x_.routes() ? !Router<kAcross>(x_).run(moves)
-                    : !x_.block.all(x_.meet() && x_.await(kReady)))
-      return false;
-    x_.note(moves ? kDispatched : kUnrouted);
-    const Span span = Span::of(moves ? request_.count : 0);
+    const Router<kAcross> router(x_);
     const Rows tokens{request_.rows, request_.has(kCasts) ? layer_.row_bytes() : row_bytes(),
                       request_.scales, scales()};
+    bool moves = x_.routes() || x_.route.summary.status == Code::ok;
+    if (x_.routes() && !router.begin()) return false;
     if constexpr (kAcross) {
-      spread(layer_, tokens, request_.mode, span, [&](uint32_t i) { return pack(i); });
-      if (!x_.ship(0, layer_.outboxes, in_box(0).stride)) return false;
+      spread(layer_, tokens, request_.mode, own_span(moves), [&](uint32_t i) {
+        const Choice choice = x_.parts.own()[i];
+        const int32_t box = outbox_of(choice, i);
+        return box < 0 ? End{} : end_in(in_box(box), choice.record);
+      });
+      if (!x_.ship(kRecords, 0, layer_.outboxes, in_box(0).stride, moves)) return false;
+    }
+    if (x_.routes() ? !router.finish(moves) : !x_.block.all(x_.meet() && x_.await(kReady)))
+      return false;
+    x_.note(moves ? kDispatched : kUnrouted);
+    if constexpr (kAcross) {
+      if (x_.routes() && !ship_choices(moves)) return false;
     } else {
       stream::let_next_kernel_start();
     }
-    spread(layer_, tokens, request_.mode, span,
+    spread(layer_, tokens, request_.mode, own_span(moves),
            [&](uint32_t i) { return assign(x_.parts.own(), i, x_.comm.team().rank()); });
     if (!kAcross) x_.signal(kDone);
     describe(moves);
@@ -72,16 +79,29 @@ class Dispatcher {
     return x_.block.all(x_.await(kDone));
   }
 
-  // Returns the record in an outbox to which the rank's choice i leads.
-  MULTIPEER_FN End pack(uint32_t i) const {
-    const uint32_t k = i % layer_.top_k;
-    const Choice *choices = x_.parts.own() + i - k, choice = choices[k];
-    const int32_t box = choice.rank < 0 ? -1 : layer_.member(choice.rank).outbox;
-    if (box < 0 || choice.first_of_domain != k) return {};
-    Choice* copies =
-        layer_.local<Choice>(layer_.choices_of_box(box)) + choice.record * layer_.top_k;
-    for (uint32_t j = 0; x_.routes() && j < layer_.top_k; ++j) copies[j] = choices[j];
-    return end_in(in_box(box), choice.record);
+  MULTIPEER_FN Span own_span(bool moves) const {
+    return Span::of(layer_, moves ? request_.count : 0);
+  }
+
+  // Returns the outbox into which the rank's choice i brings its token, or -1.
+  MULTIPEER_FN int32_t outbox_of(const Choice& choice, uint32_t i) const {
+    const bool first = choice.rank >= 0 && choice.first_of_domain == i % layer_.top_k;
+    return first ? layer_.member(choice.rank).outbox : -1;
+  }
+
+  MULTIPEER_FN Choice* choices_in(uint32_t box) const {
+    return layer_.local<Choice>(layer_.choices_of(x_.half_of(box)));
+  }
+
+  MULTIPEER_FN bool ship_choices(bool moves) const {
+    const uint32_t top_k = layer_.top_k;
+    const Choice* choices = x_.parts.own();
+    for_each(own_span(moves).first * top_k, own_span(moves).end * top_k, [&](uint32_t i) {
+      const int32_t box = outbox_of(choices[i], i);
+      for (uint32_t k = 0; box >= 0 && k < top_k; ++k)
+        choices_in(box)[choices[i].record * top_k + k] = choices[i - i % top_k + k];
+    });
+    return x_.ship(kChoices, 0, layer_.outboxes, top_k * sizeof(Choice), moves);
   }
 
   // Tells a mate of choice i, if it is one of its experts, and returns the row that it leads to.
@@ -107,10 +127,10 @@ class Dispatcher {
   MULTIPEER_FN bool relay(uint32_t box) const {
     uint32_t tokens;
     if (!x_.await_box(box, tokens)) return false;
-    const Span span = Span::of(tokens);
+    const Span span = Span::of(layer_, x_.routes() ? tokens : x_.parts.crossing()[box]);
     Choice* choices = x_.parts.relayed(box);
     if (x_.routes()) {
-      const Choice* arrived = layer_.local<Choice>(layer_.choices_of_box(box));
+      const Choice* arrived = choices_in(box);
       for_each(span.first * layer_.top_k, span.end * layer_.top_k,
                [&](uint32_t i) { choices[i] = arrived[i]; });
       if (x_.block.id() == 0 && x_.block.is_leader()) x_.parts.crossing()[box] = tokens;

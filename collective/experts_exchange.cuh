@@ -8,8 +8,7 @@
 // A rank that fails goes on to change its window. So it first clears its flags, and a block that
 // has read a mate's rows looks at a flag afterwards.
 //
-// Block 0 also makes a call on lane 0, in which the members compare their calls. Across domains the
-// other blocks wait for that call, because it shows that the boxes are free.
+// Block 0 also meets all members in a call on lane 0, in which they compare their calls.
 #pragma once
 
 #include "experts.cuh"
@@ -17,6 +16,9 @@
 namespace multipeer::collective::experts {
 
 enum Flag : uint32_t { kReady, kDone };
+
+// The parts of a box. A call that routes ships its choices last, and any other only records.
+enum Cargo : uint32_t { kRecords, kChoices };
 
 // An all-gather in place on lane 0. It has only the code for several domains, unlike a Lane's.
 MULTIPEER_OUTLINE bool gather_across(const detail::Workspace& w, detail::Share share, Place all,
@@ -53,6 +55,7 @@ class Exchange {
   MULTIPEER_FN base::Watch watch(int member) const {
     return workspace().watch(comm.team().to_world(member));
   }
+  MULTIPEER_FN uint32_t half_of(uint32_t box) const { return 2 * box + epoch() % 2; }
   MULTIPEER_FN char* mate(uint32_t i) const { return layer.local<char*>(layer.mates)[i]; }
 
   // For a wait on this rank's other blocks. It lasts longer than theirs, which can name a peer.
@@ -114,12 +117,12 @@ class Exchange {
   }
 
   // Compares the members' calls. Across domains it also gathers `bytes` of each member's counts,
-  // and is a barrier. It returns the thread's vote.
+  // for which all blocks wait. It returns the thread's vote.
   MULTIPEER_FN bool meet(size_t bytes = 0) const {
     if constexpr (kAcross) {
       uint64_t seen;
       if (block.id() != 0) {
-        return block.all(!block.is_leader() ||
+        return block.all(bytes == 0 || !block.is_leader() ||
                          base::await_counter(own_watch(), base::Wait::flag, block.id(),
                                              &common()->met, epoch(), seen));
       }
@@ -135,23 +138,28 @@ class Exchange {
   }
 
   // Once all blocks have filled their part of the boxes from `first` to `end`, the last of them
-  // puts each into its pair.
-  MULTIPEER_FN bool ship(uint32_t first, uint32_t end, size_t record_bytes) const {
+  // puts each into its pair, with `each` bytes for a token. Unless the batch `moves`, they are
+  // empty.
+  MULTIPEER_FN bool ship(Cargo cargo, uint32_t first, uint32_t end, size_t each, bool moves) const {
+    if (block.id() < layer.spare_blocks) return true;
     block.sync();
     bool last = false;
     if (block.is_leader()) {
       base::release_fence();
-      last = (base::fetch_add(&common()->packed, 1) + 1) % block.count() == 0;
+      const uint64_t packed = base::fetch_add(common()->packed + cargo, 1) + 1;
+      last = packed % (block.count() - layer.spare_blocks) == 0;
     }
     if (block.all(!last)) return true;
     bool ok = true;
-    for_each(first, end, [&](uint32_t box) { ok = ok && put(box, record_bytes); });
+    for_each(first, end, [&](uint32_t box) {
+      ok = ok && put(cargo, box, moves ? parts.crossing()[box] : 0, each);
+    });
     return block.all(ok);
   }
 
-  // Waits for what ship has put into a box, and gives the number of its tokens.
+  // Waits for all that the call puts into a box, and gives the number of its tokens.
   MULTIPEER_FN bool await_box(uint32_t box, uint32_t& tokens) const {
-    const uint64_t* word = layer.local<uint64_t>(layer.arrivals) + box;
+    const uint64_t* word = layer.local<uint64_t>(layer.arrivals) + half_of(box);
     uint64_t seen;
     if (!block.all(!block.is_leader() ||
                    base::await_counter(watch(layer.link(box).member), base::Wait::flag, box, word,
@@ -250,18 +258,22 @@ class Exchange {
         detail::run(warp, workspace(), 0, all, all.whole, body, [] { return detail::Output{}; }));
   }
 
-  MULTIPEER_FN bool put(uint32_t box, size_t record_bytes) const {
+  MULTIPEER_FN bool put(Cargo cargo, uint32_t box, size_t tokens, size_t each) const {
     const Thread thread = this_thread();
     const Link to = layer.link(box);
     const Window& w = layer.window;
-    const size_t tokens = parts.crossing()[box];
     const Channel channel = comm.team().peer(to.member).channel(box % comm.team().channels());
-    const size_t choice_bytes = routes() ? tokens * layer.top_k * sizeof(Choice) : 0;
-    return channel.put_async(thread, w, layer.records_of_box(to.box), w, layer.records_of_box(box),
-                             tokens * record_bytes) &&
-           channel.put_async(thread, w, layer.choices_of_box(to.box), w, layer.choices_of_box(box),
-                             choice_bytes) &&
-           channel.set_flag(thread, w, layer.arrivals + to.box * sizeof(uint64_t),
+    const auto start = [&](uint32_t of) {
+      return cargo == kRecords ? layer.records_of(half_of(of)) : layer.choices_of(half_of(of));
+    };
+    MULTIPEER_NO_UNROLL
+    for (size_t at = 0; at < tokens * each; at += layer.put_bytes) {
+      const size_t bytes = smaller<size_t>(tokens * each - at, layer.put_bytes);
+      if (!channel.put_async(thread, w, start(to.box) + at, w, start(box) + at, bytes))
+        return false;
+    }
+    return (cargo == kRecords && routes()) ||
+           channel.set_flag(thread, w, layer.arrivals + half_of(to.box) * sizeof(uint64_t),
                             epoch() << 32 | tokens);
   }
 

@@ -47,6 +47,7 @@ type (
 		Capacity, ReceivedRows, Grouped, Alignment    uint32
 		Outboxes, Boxes, Sources                      uint32
 		SharedBuckets, Buckets                        uint32
+		SpareBlocks, PutBytes                         uint32
 		BoxBytes, Choices                             int
 
 		Received, Scales, Outputs, Offsets, Counts, Rows, Weights, Origins, Summary int
@@ -95,7 +96,7 @@ const (
 	choiceBytes     = 32
 	routeBytes      = 40
 	blockStateBytes = 16
-	commonBytes     = 24
+	commonBytes     = 32
 	sharedCounters  = 4096
 	scaledValues    = 128
 )
@@ -213,6 +214,10 @@ func (o *ExpertOptions) shape(s *seating, p *windowPlan) layer {
 		BoxBytes: roundUp(o.Tokens*(o.TopK*choiceBytes+record), line), Choices: roundUp(routeBytes+4*(2*each+s.boxes), choiceBytes),
 		Members: p.take(members * int(unsafe.Sizeof(layerMember{}))), Mates: p.take(8 * s.rails), Links: p.take(8 * s.boxes),
 	}
+	l.PutBytes = 1 << 30
+	if s.boxes > 0 && o.Blocks > 1 {
+		l.SpareBlocks = 1
+	}
 	if o.Grouped {
 		l.Grouped, l.ReceivedRows = 1, l.Capacity
 	}
@@ -230,7 +235,7 @@ func (o *ExpertOptions) layOut(l *layer, s *seating, p *windowPlan) {
 	l.Outputs, l.Offsets, l.Counts = p.take(o.Capacity*o.rowBytes()), p.take(4*(each+1)), p.take(4*each)
 	l.Rows, l.Weights, l.Origins = p.take(4*o.Capacity), p.take(4*o.Capacity), p.take(o.Capacity*int(unsafe.Sizeof(Origin{})))
 	l.Summary, l.Progress, l.Common = p.take(int(unsafe.Sizeof(Routing{}))), p.take(o.Blocks*blockStateBytes), p.take(commonBytes)
-	l.Flags, l.Arrivals, l.FirstBox = p.take(2*8*o.Blocks*s.rails), p.take(8*s.boxes), p.take(s.boxes*l.BoxBytes)
+	l.Flags, l.Arrivals, l.FirstBox = p.take(2*8*o.Blocks*s.rails), p.take(2*8*s.boxes), p.take(2*s.boxes*l.BoxBytes)
 	l.RankCounts, l.BlockCounts = p.take(8*members*int(l.SharedBuckets)), p.take(8*o.Blocks*buckets)
 	if counters := 2*buckets + members; counters > sharedCounters {
 		l.Counters = p.take(4 * o.Blocks * counters)

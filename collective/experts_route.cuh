@@ -71,26 +71,44 @@ class Router {
         layer_(x.layer),
         members_(x.comm.team().size()),
         rank_(x.comm.team().rank()),
-        first_(Span::of(x.request.count).first * layer_.top_k),
-        end_(Span::of(x.request.count).end * layer_.top_k),
+        first_(Span::of(layer_, x.request.count).first * layer_.top_k),
+        end_(Span::of(layer_, x.request.count).end * layer_.top_k),
         next_(counters() <= kSharedCounters
                   ? stream::block_object<SharedCounters>().words
                   : layer_.local<uint32_t>(layer_.counters) + x.block.id() * counters()),
         total_(next_ + layer_.buckets),
         loads_(total_ + layer_.buckets) {}
 
-  // It has waited until the mates are ready, and ends with a barrier. `moves` is false if the batch
-  // cannot be routed, and the caller has allowed that.
-  MULTIPEER_FN bool run(bool& moves) const {
-    if (!count() || !share_counts()) return false;
+  // Gives each choice its places among those of this rank. It ends with a barrier.
+  MULTIPEER_FN bool begin() const {
+    if (!count()) return false;
+    send_counts();
+    x_.block.sync();
+    if (kAcross && x_.block.id() + 1 == x_.block.count()) {
+      for_each(0, layer_.outboxes, [&](uint32_t box) {
+        x_.parts.crossing()[box] = total_[layer_.shared_buckets + box];
+      });
+    }
+    place();
+    x_.block.sync();
+    return true;
+  }
+
+  // Moves those places behind the earlier ranks'. It waits until the mates are ready, and ends with
+  // a barrier. `moves` is false if the batch cannot be routed, and the caller has allowed that.
+  MULTIPEER_FN bool finish(bool& moves) const {
+    if (!await_counts()) return false;
     const bool fits = x_.block.all(lay_out());
     moves = fits && total_[bad_bucket()] == 0;
+    if (!moves && !(x_.request.allowed & kFailedRouting)) return blame();
     if (x_.block.id() == 0 && x_.block.rank() + 1 == x_.block.size()) summarise(moves);
-    if (MULTIPEER_LIKELY(moves)) {
-      place();
-    } else if (!(x_.request.allowed & kFailedRouting)) {
-      return blame();
-    }
+    for_each(first_, end_, [&](uint32_t i) {
+      Choice& choice = x_.parts.own()[i];
+      const Choice own = choice;
+      if (own.rank < 0) return;
+      choice.assignment = own.assignment + next_[own.rank * layer_.experts_per_rank + own.expert];
+      choice.row = own.row + next_[layer_.experts + own.rank];
+    });
     x_.block.sync();
     return true;
   }
@@ -133,8 +151,8 @@ class Router {
         outbox >= 0 && choice.first_of_domain == k ? layer_.shared_buckets + outbox : kNoBucket};
   }
 
-  // Leaves the rank's counts in total_, and those of the earlier blocks in next_. From here on, a
-  // thread keeps to its own pairs of buckets until the next barrier.
+  // Leaves the rank's counts in total_, and those of the earlier blocks in next_. A thread may read
+  // its own pairs of those before the next barrier.
   MULTIPEER_FN bool count() const {
     const uint32_t choices = x_.request.count * layer_.top_k, pairs = layer_.buckets / 2;
     const bool few = choices <= kFewChoices;
@@ -160,8 +178,7 @@ class Router {
                                [&](uint32_t) { return x_.own_watch(); }));
   }
 
-  // Adds the earlier ranks' counts to next_, and leaves those of all ranks in total_.
-  MULTIPEER_FN bool share_counts() const {
+  MULTIPEER_FN void send_counts() const {
     const uint32_t pairs = layer_.shared_buckets / 2;
     const auto send = [&](char* base) {
       Packet* row = reinterpret_cast<Packet*>(base + layer_.rank_counts) + rank_ * pairs;
@@ -173,14 +190,19 @@ class Router {
       for (uint32_t i = x_.block.count() - 1 - x_.block.id(); i < members_; i += x_.block.count())
         send(x_.mate(i));
     }
+  }
+
+  // Leaves the earlier ranks' counts in next_, and those of all ranks in total_.
+  MULTIPEER_FN bool await_counts() const {
+    const uint32_t pairs = layer_.shared_buckets / 2;
     return x_.block.all(x_.meet(pairs * sizeof(Packet)) &&
                         add_up(layer_.local<Packet>(layer_.rank_counts), members_, pairs, rank_,
                                [&](uint32_t member) { return x_.watch(member); }) &&
                         x_.await(kReady));
   }
 
-  // Waits for the rows of a table. Their sum replaces total_, and that of the rows before `own` is
-  // added to next_. It returns the thread's vote.
+  // Waits for the rows of a table. Their sum replaces total_, and that of the rows before `own`
+  // next_. It returns the thread's vote.
   template <class WatchOf>
   MULTIPEER_FN bool add_up(const Packet* table, uint32_t rows, uint32_t pairs, uint32_t own,
                            const WatchOf& watch_of) const {
@@ -210,7 +232,7 @@ class Router {
           if (first + k < own) before += got[k].data();
         }
       }
-      next_[2 * pair] += static_cast<uint32_t>(before), next_[2 * pair + 1] += before >> 32;
+      next_[2 * pair] = static_cast<uint32_t>(before), next_[2 * pair + 1] = before >> 32;
       total_[2 * pair] = static_cast<uint32_t>(all), total_[2 * pair + 1] = all >> 32;
     }
     return true;
@@ -251,8 +273,6 @@ class Router {
       summary = {total_[bad_bucket()] != 0 ? Code::bad_argument : Code::no_room, 0, 0, 0, 0};
     summary.needed = loads_[busiest()];
     *x_.parts.route = {layer_.identity, tag() * layer_.batches + layer_.batch, count, summary};
-    for (uint32_t box = 0; kAcross && box < layer_.outboxes; ++box)
-      x_.parts.crossing()[box] = moves ? total_[layer_.shared_buckets + box] : 0;
   }
 
   // The warps take their places one after another.

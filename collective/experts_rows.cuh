@@ -36,9 +36,9 @@ struct Rows {
   MULTIPEER_FN float* floats_of(uint32_t i) const { return floats + i * float_stride; }
 
   // In a box, a token's record is its row and then its floats.
-  MULTIPEER_FN static Rows in_box(const Layer& layer, uint32_t box, size_t row_bytes,
+  MULTIPEER_FN static Rows in_box(const Layer& layer, uint32_t half, size_t row_bytes,
                                   uint32_t floats) {
-    char* start = layer.local<char>(layer.records_of_box(box));
+    char* start = layer.local<char>(layer.records_of(half));
     const size_t stride = row_bytes + round_up(floats * sizeof(float), sizeof(Unit));
     return {start, stride, reinterpret_cast<float*>(start + row_bytes), stride / sizeof(float)};
   }
