@@ -4,6 +4,7 @@ They are all mapped, and then on two simulated hosts, beside an all-to-all of th
 cross. The command verifies all data.
 """
 
+import argparse
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +14,6 @@ from harness import Bar, Multipeer, median, output, private_mps, report
 RANKS, HOSTS = 8, 2
 JOB = ("-n", str(RANKS))
 NETWORK = (*JOB, "--hosts", str(HOSTS))
-ROUNDS = 3  # over the network, whose figures vary from job to job
 
 MICROSECONDS = {
     (1, "dispatch"): 15,
@@ -55,11 +55,15 @@ def network_bars(ours: Multipeer) -> Iterator[Bar]:
         yield Bar(work, "us", row["us"], "our all-to-all", all_to_all[piece], 1.25)
 
 
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rounds", type=int, default=3, help="over the network, which varies much")
+
+
 def main() -> None:
-    ours = Multipeer(__doc__)
+    ours = Multipeer(__doc__, add_flags)
     with private_mps():
         bars = list(mapped_bars(ours))
-        rounds = [list(network_bars(ours)) for _ in range(ROUNDS)]
+        rounds = [list(network_bars(ours)) for _ in range(ours.args.rounds)]
     report(bars + [median(bar) for bar in zip(*rounds, strict=True)])
 
 

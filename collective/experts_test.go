@@ -299,6 +299,7 @@ func TestExpertsMatchASerialComputation(t *testing.T) {
 		"a":      {Experts: 3, TopK: 2, Hidden: 8, Tokens: 5},
 		"aa":     {Experts: 9, TopK: 5, Hidden: 40, Tokens: 600},
 		"ab":     {Experts: 2500, TopK: 9, Hidden: 16, Tokens: 300}, // too many to count in shared memory
+		"aaaa":   {Experts: 2500, TopK: 2, Hidden: 8, Tokens: 30},
 		"aaa":    {Experts: 100, TopK: 4, Hidden: 1152, Tokens: 12, Grouped: true, Alignment: 3},
 		"aaaaa":  {Experts: 7, TopK: 3, Hidden: 2176, Tokens: 9}, // the last rank has no expert
 		"aabb":   {Experts: 8, TopK: 3, Hidden: 384, Tokens: 20, Blocks: 1},
