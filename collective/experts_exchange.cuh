@@ -123,7 +123,7 @@ class Exchange {
     });
   }
 
-  // Returns ok if no mate has failed since it was ready, so that all loads from it were valid.
+  // Returns true if no mate has failed since it was ready, so that all loads from it were valid.
   MULTIPEER_FN bool confirm() const {
     block.sync();
     base::fence();

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -93,6 +94,19 @@ func TestAMistakeWithALayerFailsTheTransport(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAMemberThatNeverReceivesIsNamed(t *testing.T) {
+	job := ranktest.Job{Ranks: 2, Mode: ranktest.Goroutines, Paths: ranktest.Mapped}
+	job.Config = func(rank int) transport.Config {
+		return transport.Config{WaitTimeout: []time.Duration{time.Second, time.Minute}[rank]}
+	}
+	ranktest.Everywhere(t, job, func(r *ranktest.Rank) {
+		g := newExpertRig(r, smallLayer)
+		// These fail only with the transport.
+		_, _ = g.experts.DispatchWith(g.stream, Tokens{}), g.experts.CombineWith(g.stream, Sums{SendOnly: r.Rank == 1})
+		g.requireFault(1, "timed out")
+	})
 }
 
 func TestADispatchThatFailsMidwayLeavesNoTokenOfTheLastBatch(t *testing.T) {

@@ -374,6 +374,18 @@ func TestBatchesInFlightAndTheirHandles(t *testing.T) {
 	})
 }
 
+// 256 + 1 rounds to 256 in bf16, so the sum shows where it was rounded.
+func TestAnotherDomainReturnsOneSum(t *testing.T) {
+	ranktest.Everywhere(t, onHosts("abb"), func(r *ranktest.Rank) {
+		g := newExpertRig(r, ExpertOptions{Experts: 3, TopK: 3, Hidden: 8, Tokens: 1})
+		row := func(x float32) []float32 { return slices.Repeat([]float32{x}, 8) }
+		g.dispatch(&tokenBatch{rows: [][]float32{row(0)}, ids: []int64{0, 1, 2}, weights: []float32{1, 1, 1}})
+		g.write(g.batch.Outputs.Ptr(), toBF16(slices.Repeat(row([]float32{-256, 256, 1}[r.Rank]), r.Size)))
+		g.wait(g.batch.Combine(g.stream, g.sums))
+		g.requireHolds(g.sums, toBF16(row(float32(min(r.Rank, 1)))), "sums")
+	})
+}
+
 func TestFailedRoutingThatIsAllowedIsAStatusOnAllAndMovesNothing(t *testing.T) {
 	ranktest.Everywhere(t, ranktest.Job{Ranks: 3, Mode: ranktest.Goroutines}, func(r *ranktest.Rank) {
 		o := ExpertOptions{Experts: 6, TopK: 2, Hidden: 16, Tokens: 8, Capacity: 7}

@@ -14,7 +14,7 @@ cd "$(dirname "$0")/.."
 
 # The tests run side by side, and take turns on the GPU. Each benchmark then has it alone.
 tests=(go python frameworks python_without_mps)
-parts=("${tests[@]}" mapped collectives calls steps network plugin nvshmem)
+parts=("${tests[@]}" mapped collectives experts calls steps network plugin nvshmem)
 shares=6
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -97,6 +97,7 @@ part_frameworks() { with_mps pytest python/tests/test_{nccl_programs,backend}.py
 part_python_without_mps() { pytest python/tests/test_{training,blocking,held_streams}.py; }
 part_mapped() { python3 benchmarks/mapped.py "$work/multipeer" --nvshmem "$work/nvshmem"; }
 part_collectives() { python3 benchmarks/collectives.py "$work/multipeer" --nvshmem "$work/nvshmem"; }
+part_experts() { python3 benchmarks/experts.py "$work/multipeer"; }
 part_calls() { python3 benchmarks/calls.py; }
 part_steps() { python3 benchmarks/frameworks.py; }
 part_network() { python3 benchmarks/network.py "$work/multipeer"; }
