@@ -158,9 +158,9 @@ func mp_experts_combine(e C.mp_experts, s C.mp_stream, dst unsafe.Pointer) C.mp_
 }
 
 //export mp_experts_dispatch_with
-func mp_experts_dispatch_with(e C.mp_experts, s C.mp_stream, tokens *C.const_tokens) C.mp_result {
+func mp_experts_dispatch_with(e C.mp_experts, s C.mp_stream, tokens *C.const_expert_tokens) C.mp_result {
 	return guard(func() error {
-		t := sizedStruct("mp_tokens", tokens)
+		t := sizedStruct("mp_expert_tokens", tokens)
 		return layers.get(e).DispatchWith(queueOn(s), collective.Tokens{
 			Rows: devicePtr(t.rows), Count: length(t.count), Format: collective.TokenFormat(t.format), Scales: arrayPtr(t.scales),
 			IDs: arrayPtr(t.ids), Weights: arrayPtr(t.weights), Handle: devicePtr(t.handle), Routed: t.routed != 0, SendOnly: t.send_only != 0,
@@ -169,9 +169,9 @@ func mp_experts_dispatch_with(e C.mp_experts, s C.mp_stream, tokens *C.const_tok
 }
 
 //export mp_experts_combine_with
-func mp_experts_combine_with(e C.mp_experts, s C.mp_stream, sums *C.const_sums) C.mp_result {
+func mp_experts_combine_with(e C.mp_experts, s C.mp_stream, sums *C.const_expert_sums) C.mp_result {
 	return guard(func() error {
-		o := sizedStruct("mp_sums", sums)
+		o := sizedStruct("mp_expert_sums", sums)
 		return layers.get(e).CombineWith(queueOn(s), collective.Sums{
 			Rows: devicePtr(o.rows), Count: length(o.count), Handle: devicePtr(o.handle), Weights: arrayPtr(o.weights),
 			Unweighted: o.unweighted != 0, SendOnly: o.send_only != 0,

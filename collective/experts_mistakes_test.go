@@ -20,14 +20,15 @@ func (g *expertRig) send(expert int64) error {
 	return g.experts.Dispatch(g.stream, g.tokens, 4, g.ids, g.weights)
 }
 
-func (g *expertRig) requireFault(rank int, reason string) {
+// requireFault requires that rank 1 is at fault.
+func (g *expertRig) requireFault(reason string) {
 	g.Helper()
 	_ = g.stream.Sync(g.Ctx) // the transport has the same error
 	<-g.t.Done()
 	fault, ok := errors.AsType[*transport.Fault](g.t.Err())
 	require.True(g, ok)
 	require.Contains(g, fault.Reason, reason)
-	require.Equal(g, rank, fault.Rank)
+	require.Equal(g, 1, fault.Rank)
 }
 
 func TestAMistakeWithALayerFailsTheTransport(t *testing.T) {
@@ -90,7 +91,7 @@ func TestAMistakeWithALayerFailsTheTransport(t *testing.T) {
 					_ = g.stream.Sync(r.Ctx) // the transport has the same error
 					r.Barrier()
 				}
-				g.requireFault(1, c.reason)
+				g.requireFault(c.reason)
 			})
 		})
 	}
@@ -105,7 +106,7 @@ func TestAMemberThatNeverReceivesIsNamed(t *testing.T) {
 		g := newExpertRig(r, smallLayer)
 		// These fail only with the transport.
 		_, _ = g.experts.DispatchWith(g.stream, Tokens{}), g.experts.CombineWith(g.stream, Sums{SendOnly: r.Rank == 1})
-		g.requireFault(1, "timed out")
+		g.requireFault("timed out")
 	})
 }
 
@@ -115,7 +116,7 @@ func TestADispatchThatFailsMidwayLeavesNoTokenOfTheLastBatch(t *testing.T) {
 		require.NoError(r, errors.Join(g.send(int64(2*r.Rank)), g.experts.Combine(g.stream, g.sums), g.stream.Sync(r.Ctx)))
 		r.Barrier()
 		require.NoError(r, g.send(3))
-		g.requireFault(1, "the layer's capacity is 7")
+		g.requireFault("the layer's capacity is 7")
 		received, offsets := g.experts.Received, g.experts.Offsets
 		g.requireHolds(received.Ptr(), bytes.Repeat([]byte{0xff}, received.Size()), "received rows")
 		g.requireHolds(offsets.Ptr(), make([]byte, offsets.Size()), "offsets")
@@ -132,7 +133,7 @@ func TestACombineThatFailsMidwayGivesNaN(t *testing.T) {
 		} else {
 			require.NoError(r, g.experts.Combine(g.stream, g.sums))
 		}
-		g.requireFault(1, "but ranks 0, 2 called combine(layer 1)")
+		g.requireFault("but ranks 0, 2 called combine(layer 1)")
 		if r.Rank != 1 {
 			g.requireHolds(g.sums, bytes.Repeat([]byte{0xff}, 2*smallLayer.Tokens*smallLayer.Hidden), "sums")
 		}

@@ -305,6 +305,9 @@ func TestExpertsMatchASerialComputation(t *testing.T) {
 		"aabb":   {Experts: 8, TopK: 3, Hidden: 384, Tokens: 20, Blocks: 1},
 		"abacab": {Experts: 12, TopK: 4, Hidden: 128, Tokens: 10, Grouped: true, Alignment: 8},
 	} {
+		if testing.Short() && o.Alignment == 0 {
+			continue
+		}
 		onEach(t, []string{hosts}, func(r *ranktest.Rank) {
 			g := newExpertRig(r, o)
 			for seed, name := range []string{"any", "any", "all masked", "one expert", "any", "any"} {

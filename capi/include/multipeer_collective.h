@@ -230,7 +230,7 @@ typedef struct {
   int routed;     // follows the routing that is kept, in place of ids and weights
   int send_only;  // leaves the rest to mp_experts_receive
   int reserved;
-} mp_tokens;
+} mp_expert_tokens;
 
 typedef struct {
   size_t struct_size;
@@ -240,11 +240,12 @@ typedef struct {
   float* weights;      // NULL, or it gets what mp_experts_weights holds for each choice
   int unweighted;
   int send_only;
-} mp_sums;
+} mp_expert_sums;
 
 mp_result mp_experts_handle_bytes(mp_experts experts, size_t* bytes);
-mp_result mp_experts_dispatch_with(mp_experts experts, mp_stream stream, const mp_tokens* tokens);
-mp_result mp_experts_combine_with(mp_experts experts, mp_stream stream, const mp_sums* sums);
+mp_result mp_experts_dispatch_with(mp_experts experts, mp_stream stream,
+                                   const mp_expert_tokens* tokens);
+mp_result mp_experts_combine_with(mp_experts experts, mp_stream stream, const mp_expert_sums* sums);
 mp_result mp_experts_receive(mp_experts experts, mp_stream stream);
 
 #ifdef __cplusplus

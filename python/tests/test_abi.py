@@ -21,8 +21,8 @@ STRUCTS = {
     "mp_communicator_options": _abi.CommunicatorOptions,
     "mp_counts": _abi.Counts,
     "mp_expert_options": _abi.ExpertOptions,
-    "mp_tokens": _abi.Tokens,
-    "mp_sums": _abi.Sums,
+    "mp_expert_tokens": _abi.Tokens,
+    "mp_expert_sums": _abi.Sums,
 }
 RESULTS = {
     "MP_BAD_ARGUMENT": multipeer.BadArgumentError,
