@@ -25,6 +25,7 @@ const growGrace = 5 * time.Second
 type jobSettings struct {
 	Shape       layout.Shape `json:"shape"`
 	QueueMapped bool         `json:"queue_mapped,omitempty"`
+	Check       bool         `json:"check,omitempty"`
 }
 
 // Ticket returns what a process needs in order to [Join] the job: at most 127 letters, digits, "-" and "_". It holds a secret,
@@ -95,7 +96,7 @@ func (t *MultiPeerTransport) grow(ctx, steps context.Context, members control.Pa
 	patience, cancel := context.WithTimeout(ctx, t.config.Timeout)
 	defer cancel()
 	boot, err := t.door.Admit(steps, patience, members, grow.Member{
-		Count: count, GPU: t.job.Device.Info().Ordinal, Addrs: t.job.Addrs, Settings: jobSettings{t.job.Shape, t.config.QueueMapped},
+		Count: count, GPU: t.job.Device.Info().Ordinal, Addrs: t.job.Addrs, Settings: jobSettings{t.job.Shape, t.config.QueueMapped, t.config.Check},
 	})
 	if err != nil {
 		return nil, err
@@ -153,7 +154,7 @@ func join(ctx context.Context, ticket string, rank int, config Config) (*MultiPe
 	defer boot.Close()
 	config.Channels, config.Signals = cmp.Or(config.Channels, job.Shape.Channels), cmp.Or(config.Signals, job.Shape.Signals)
 	config.Barriers, config.StagingBytes = cmp.Or(config.Barriers, job.Shape.Barriers), cmp.Or(config.StagingBytes, job.Shape.StagingBytes)
-	config.QueueMapped = config.QueueMapped || job.QueueMapped
+	config.QueueMapped, config.Check = config.QueueMapped || job.QueueMapped, config.Check || job.Check
 	wanted, stop := boot.WhileWanted(ctx)
 	t, err := connected(wanted, boot, config)
 	stop()
