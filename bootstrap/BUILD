@@ -32,6 +32,7 @@ go_library(
         "//internal/control",
         "//internal/env",
         "//internal/errmsg",
+        "//internal/waits",
         "//internal/wire",
         "@org_golang_x_sys//unix",
     ],

@@ -11,6 +11,7 @@ cc_library(
 go_library(
     name = "capi_lib",
     srcs = [
+        "all_gather.go",
         "allocator.go",
         "batch.go",
         "bootstrap.go",
@@ -64,6 +65,7 @@ go_library(
         "//internal/backend/core",
         "//internal/backend/driver",
         "//internal/control",
+        "//internal/errmsg",
         "//nvl",
         "//topology",
         "//transport",

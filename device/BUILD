@@ -4,6 +4,7 @@ go_library(
     name = "device",
     srcs = [
         "arguments.go",
+        "checking.go",
         "device.go",
         "graph.go",
         "launch.go",

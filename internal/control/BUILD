@@ -18,6 +18,7 @@ go_library(
         "message.go",
         "offer.go",
         "pair.go",
+        "pending.go",
         "plane.go",
         "query.go",
         "regroup.go",

@@ -9,5 +9,8 @@ go_library(
     ],
     importpath = "github.com/multipeer/multipeer/internal/fdpass",
     visibility = ["//:__subpackages__"],
-    deps = ["@org_golang_x_sys//unix"],
+    deps = [
+        "//internal/usersocket",
+        "@org_golang_x_sys//unix",
+    ],
 )

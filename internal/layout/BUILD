@@ -3,6 +3,7 @@ load("@rules_go//go:def.bzl", "go_library")
 go_library(
     name = "layout",
     srcs = [
+        "checks.go",
         "counters.go",
         "handle.go",
         "hostpage.go",

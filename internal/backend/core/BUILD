@@ -3,6 +3,7 @@ load("@rules_go//go:def.bzl", "go_library")
 go_library(
     name = "core",
     srcs = [
+        "checker.go",
         "core.go",
         "lifetime.go",
         "resource.go",

@@ -5,8 +5,10 @@ go_library(
     srcs = [
         "cgo.go",
         "compile.go",
+        "crash.c",
         "device.go",
         "driverfile.go",
+        "loops.go",
         "memory.go",
         "module.go",
         "multicast.go",
@@ -16,6 +18,7 @@ go_library(
         "scan.go",
         "stream.go",
     ],
+    cgo = True,
     importpath = "github.com/multipeer/multipeer/internal/backend/hostdev",
     visibility = ["//:__subpackages__"],
     deps = [

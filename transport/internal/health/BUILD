@@ -21,6 +21,7 @@ go_library(
         "//internal/control",
         "//internal/errmsg",
         "//internal/layout",
+        "//internal/waits",
         "@com_github_ebitengine_purego//:purego",
     ],
 )

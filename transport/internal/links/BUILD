@@ -6,6 +6,7 @@ go_library(
         "atomics.go",
         "exchange.go",
         "links.go",
+        "locks.go",
         "networks.go",
         "pairing.go",
         "pooled.go",
