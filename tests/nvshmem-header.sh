@@ -11,7 +11,7 @@ theirs=(-isystem "$NVSHMEM_HOME/include" -DNVSHMEM_HOSTLIB_ONLY)
 nvcc=(nvcc -std=c++17 -arch sm_90 -w)
 printf '#include <nvshmem.h>\n#include <nvshmemx.h>\n' >"$work/both.cu"
 
-# What docs/nvshmem.md lists as left out, and two slips in NVIDIA's declarations: a size of 6 bits, and no root.
+# What docs/reference/nvshmem.md lists as left out, and two slips in NVIDIA's declarations: a size of 6 bits, and no root.
 left_out='_qp_|_tile_|_warpgroup$|^nvshmemx_team_(init|get_uniqueid)$|^nvshmemx_put6_|^nvshmemx_broadcastmem_(warp|block)$'
 
 functions() { "${nvcc[@]}" "$@" -E "$work/both.cu" | grep -oP '\bnvshmemx?_\w+(?<!_t)(?= ?\()' | sort -u; }

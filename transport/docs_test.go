@@ -14,7 +14,7 @@ import (
 )
 
 func TestManualNamesEveryField(t *testing.T) {
-	manual, err := os.ReadFile("../docs/configuration.md")
+	manual, err := os.ReadFile("../docs/reference/configuration.md")
 	require.NoError(t, err)
 
 	var patterns []string
@@ -26,6 +26,6 @@ func TestManualNamesEveryField(t *testing.T) {
 		}
 	}
 	for _, pattern := range patterns {
-		assert.True(t, regexp.MustCompile(pattern).Match(manual), "docs/configuration.md lacks %s", pattern)
+		assert.True(t, regexp.MustCompile(pattern).Match(manual), "docs/reference/configuration.md lacks %s", pattern)
 	}
 }

@@ -64,6 +64,7 @@ func (a *app) reportCommand() *cobra.Command {
 	f := cmd.Flags()
 	f.Lookup("for").Usage = "run the ordering tests for this `TIME` (default 1m; on the host 5s)"
 	f.Var(&options.MaxSize, "max-size", "the largest `SIZE` of the benchmarks (default 128M; on the host 512K)")
+	f.Lookup("max-size").DefValue = "0" // which the help leaves out
 	f.StringVarP(&flags.reportName, "output", "o", "multipeer-report", "write `NAME`.txt and NAME.json")
 	return cmd
 }

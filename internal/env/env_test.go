@@ -79,7 +79,7 @@ func TestUnknownNamesAreWarnedOf(t *testing.T) {
 }
 
 func TestTheManualHasTheSameVariables(t *testing.T) {
-	page, err := os.ReadFile("../../docs/configuration.md")
+	page, err := os.ReadFile("../../docs/reference/configuration.md")
 	require.NoError(t, err)
 	documented := regexp.MustCompile(prefix+`\w+`).FindAllString(string(page), -1)
 	slices.Sort(documented)
