@@ -419,6 +419,7 @@ func TestAGraphOfALayerTakesNewRouting(t *testing.T) {
 	ranktest.Everywhere(t, ranktest.Job{Ranks: 3, Mode: ranktest.Goroutines}, func(r *ranktest.Rank) {
 		o := ExpertOptions{Experts: 12, TopK: 4, Hidden: 64, Tokens: 30}
 		g := newExpertRig(r, o)
+		g.comm.kernels.threads = gpuThreads // on the host device too
 		graph, err := g.stream.Capture(func() error {
 			require.NoError(r, g.experts.Dispatch(g.stream, g.tokens, o.Tokens, g.ids, g.weights))
 			return g.experts.Combine(g.stream, g.sums)
