@@ -280,7 +280,8 @@ func (b *ExpertBatch) launch(s *device.Stream, call layerCall, parts layerMode) 
 	}
 	r.Mode |= parts
 	l := launch{
-		kernel: call.kernel, blocks: e.options.Blocks, early: true, args: []any{argOf(&b.layer), argOf(r)},
+		// Across domains a kernel never lets the next one start, so there is nothing to gain from an early launch.
+		kernel: call.kernel, blocks: e.options.Blocks, early: !e.networked(), args: []any{argOf(&b.layer), argOf(r)},
 		windows: []*transport.Window{e.window}, addresses: []device.Ptr{r.Rows, r.Weights, r.Route},
 	}
 	for i, address := range []device.Ptr{r.Scales, r.IDs} {

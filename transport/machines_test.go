@@ -250,6 +250,7 @@ func TestAFaultOverNVLinkSaysThatShrinkCannotHelp(t *testing.T) {
 			}
 			_, err := tr.NewWindow(r.Ctx, 64<<20)
 			require.Regexp(r, fmt.Sprintf("rank 0.*CUDA error %d.*over NVLink.*Shrink cannot help", int(fault)), err)
+			r.Barrier() // Shrink fails the job, which would replace a late rank's error
 			if r.Rank == 0 {
 				_, _, err = tr.Shrink(r.Ctx, 1)
 				require.ErrorContains(r, err, "Shrink cannot help: start it again")

@@ -70,6 +70,6 @@ func TestPatternAndStatuses(t *testing.T) {
 		_, err = runner.Run(r.Ctx, Put, shape, runner.Dst, runner.Src, 0, 3*bytes, 1, 0)
 		require.EqualError(r, err, errmsg.Rank(0, errmsg.Host())+": a kernel's call was refused (bad_window): "+
 			"put of 9437199 bytes from offset 0 of a window of 3145744 bytes to offset 0 of one of 3145744 bytes at rank 0, on channel 0; "+
-			"stay within the window, put a flag or an atomic on a multiple of 8, and use this transport's windows")
+			"stay within the window, put a flag, a value or an atomic on a multiple of its size, and use this transport's windows")
 	})
 }

@@ -22,7 +22,7 @@ int main(int argc, char** argv) {
 #ifdef MULTIPEER_HOST_DEVICE
   multipeer::host::launch(1, 1, 0, [=] { pass(inbox); });
 #else
-  pass<<<1, 1> > >(inbox);
+  pass<<<1, 1>>>(inbox);
 #endif
   nvshmemx_barrier_all_on_stream(nullptr);
   const int received = nvshmemx_int_g_on_stream(inbox, me, nullptr);

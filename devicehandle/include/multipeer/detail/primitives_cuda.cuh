@@ -190,11 +190,11 @@ MULTIPEER_FN uint64_t compare_swap(uint64_t* p, uint64_t expected, uint64_t valu
 }
 
 // Relaxed read-modify-writes, which a fence before or after them orders. `update` fetches nothing.
-#define MULTIPEER_ATOM(op, reg)                                                                   \
-  asm volatile("atom.relaxed.sys.global." op " %0, [%1], %0;" : "+" reg(value) : "l"(p) : "memor" \
-                                                                                          "y")
+#define MULTIPEER_RELAXED ".relaxed.sys.global."
+#define MULTIPEER_ATOM(op, reg) \
+  asm volatile("atom" MULTIPEER_RELAXED op " %0, [%1], %0;" : "+" reg(value) : "l"(p) : "memory")
 #define MULTIPEER_RED(op, reg) \
-  asm volatile("red.relaxed.sys.global." op " [%0], %1;" ::"l"(p), reg(value) : "memory")
+  asm volatile("red" MULTIPEER_RELAXED op " [%0], %1;" ::"l"(p), reg(value) : "memory")
 #define MULTIPEER_UPDATES(bits, reg)                                                               \
   MULTIPEER_FN uint##bits##_t fetch_update(AtomicOp op, uint##bits##_t* p, uint##bits##_t value) { \
     if (op == AtomicOp::add) MULTIPEER_ATOM("add.u" #bits, reg);                                   \
@@ -223,6 +223,7 @@ MULTIPEER_FN uint64_t compare_swap(uint64_t* p, uint64_t expected, uint64_t valu
 MULTIPEER_UPDATES(32, "r")
 MULTIPEER_UPDATES(64, "l")
 
+#undef MULTIPEER_RELAXED
 #undef MULTIPEER_ATOM
 #undef MULTIPEER_RED
 #undef MULTIPEER_UPDATES
