@@ -1,7 +1,7 @@
 // The C interface of multipeer, for C99 and C++. Kernels include <multipeer/device.cuh>.
 //
 // mp_OBJECT_CALL is that object's call in Go: mp_transport_exchange is a transport's Exchange.
-// docs/c.md lists the exceptions.
+// docs/reference/names.md lists the exceptions.
 // Any thread may call any of them. The library does not survive fork and cannot be unloaded.
 #ifndef MULTIPEER_H_
 #define MULTIPEER_H_
