@@ -92,7 +92,7 @@ part_go() {
   wait_for "${jobs[@]}"
 }
 
-part_python() { with_mps pytest python/tests/test_{torch,training,blocking,arguments}.py; }
+part_python() { with_mps pytest python/tests/test_{torch,triton,training,blocking,arguments}.py; }
 part_frameworks() { with_mps pytest python/tests/test_{nccl_programs,backend}.py; }
 part_python_without_mps() { pytest python/tests/test_{training,blocking,held_streams}.py; }
 part_mapped() { python3 benchmarks/mapped.py "$work/multipeer" --nvshmem "$work/nvshmem"; }

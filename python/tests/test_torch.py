@@ -5,14 +5,10 @@ The ranks are processes. Those that share a GPU need MPS.
 
 import functools
 import itertools
-import re
-import runpy
-import tempfile
-from pathlib import Path
 
 import pytest
 from rig import start
-from torch_rig import Processes, need, need_gpu, torch
+from torch_rig import Processes, need, need_gpu, on_transport, same, torch
 
 import multipeer
 from multipeer import _abi
@@ -25,17 +21,10 @@ COUNTS = (1, 1001, 300_007)
 both_paths = pytest.mark.parametrize("transport", ["nvl", "tcp"])
 
 
-def run(body, transport):
-    with multipeer.Transport.from_process_group(transport=transport) as t:
-        assert (t.gpu is not None) == torch.cuda.is_available()
-        body(t)
-        t.barrier()
-
-
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     with Processes(RANKS, tmp_path_factory.mktemp("job")) as ranks:
-        yield lambda body, transport="nvl": ranks.run(run, body, transport)
+        yield lambda body, transport="nvl": ranks.run(on_transport, body, transport)
 
 
 @pytest.fixture
@@ -56,11 +45,6 @@ def reduced(x, op):
         return getattr(x, f"a{op}")(0)
     # Floats are added in float32, which holds these sums exactly. Integers wrap.
     return functools.reduce(torch.add, x.float() if x.is_floating_point() else x).to(x.dtype)
-
-
-def same(t, got, want, what):
-    t.sync()
-    torch.testing.assert_close(got, want, rtol=0, atol=0, msg=lambda text: f"{what}: {text}")
 
 
 def cases(t):
@@ -372,57 +356,6 @@ def cupy_kernel(t):
     assert (got.get() == 6).all()
 
 
-def triton_kernel(t):
-    from triton_kernels import tell_peers
-
-    t.enable_calls()
-    window = t.new_window(RANKS * 128 * 4)
-    got = torch.from_dlpack(window.array("int32", (RANKS, 128)))
-    parts = [window.peer_ptr(rank) for rank in range(t.size)]
-    tell_peers[(RANKS,)](torch.tensor(parts), t.rank, COUNT=128)
-    t.world.barrier()
-    same(t, got, torch.arange(RANKS * 128).int().view(RANKS, 128), "stores from the peers")
-
-
-def triton_calls(t):
-    from triton_kernels import add_rows, fetch_row
-
-    from multipeer.triton import handle
-
-    count = 1 << 12
-    window = t.new_window(16 + RANKS * count * 4)
-    flags = torch.from_dlpack(window.array("int64", 2))
-    rows = torch.from_dlpack(window.array("int32", offset=16))
-    mine, sums = torch.zeros(2, RANKS, count, dtype=torch.int32)
-    handles, at = (handle(t.world), handle(window)), torch.arange(count).int()
-    add_rows[(RANKS,)](*handles, rows, flags, mine, sums, t.rank, RANKS, count, num_warps=32)
-    same(t, sums, (at * 6 + RANKS * t.rank).expand_as(sums), "sums of the rows that came")
-    fetch_row[(1,)](*handles, rows, flags[1:], mine, t.rank, RANKS, count)
-    same(t, mine[0], 2 * (at - (t.rank + 1) % RANKS), "the next rank's row")
-    assert flags.tolist() == [RANKS, -((t.rank - 1) % RANKS) - 1]
-
-
-def triton_example(t):
-    manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
-    with tempfile.NamedTemporaryFile("w", suffix=".py") as file:  # Triton reads a kernel's file
-        file.write(re.findall(r"### Triton.*?```python(.*?)```", manual, re.DOTALL)[0])
-        file.flush()
-        words = runpy.run_path(file.name, {"t": t})["words"]
-    same(t, words, torch.tensor([RANKS, *range(RANKS)]), "the ranks' greetings")
-
-
-def triton_deadline(_):
-    from triton_kernels import wait_in_vain
-
-    from multipeer.triton import handle
-
-    flag, ok = torch.tensor([0]), torch.tensor([1]).int()
-    t = multipeer.Transport.from_process_group(on_failure="raise", wait_timeout=0.5)
-    with pytest.raises(multipeer.FaultError, match=r"timed out .*wanted 5, saw 0"), t:
-        wait_in_vain[(1,)](handle(t.world), flag, ok)
-    assert ok.item() == 0
-
-
 def pooled_cache(t):
     """Moves blocks of tensors from the library's allocator, by a list that a kernel has written."""
     t.enable_calls()
@@ -477,37 +410,3 @@ def test_a_cupy_kernel_takes_the_handle(gpu, job):
 def test_a_cupy_array_is_ordered_on_its_own_stream(gpu, job):
     need("cupy")
     job(cupy_beside_pytorch)
-
-
-def test_a_triton_kernel_takes_peer_pointers(gpu, job):
-    need("triton")
-    job(triton_kernel)
-
-
-@both_paths
-@pytest.mark.parametrize("body", [triton_calls, triton_example])
-def test_a_triton_kernel_makes_calls(gpu, job, body, transport):
-    need("triton")
-    job(body, transport)
-
-
-def test_a_triton_kernels_wait_has_a_deadline(gpu, job):
-    need("triton")
-    job(triton_deadline)
-
-
-def test_triton_starts_no_load_ahead_of_a_wait():
-    need("triton")
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton_kernels import multiply_as_they_come
-
-    from multipeer.triton._link import library
-
-    kernel = multiply_as_they_come.fn
-    types = dict(zip(kernel.arg_names, ["*i64", "*i64", "*fp16", "*fp32", "i32"], strict=True))
-    aligned = {(2,): [["tt.divisibility", 16]]}
-    source = triton.compiler.ASTSource(kernel, types, attrs=aligned)
-    options = {"extern_libs": {"multipeer": library()}}
-    code = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ttgir"]
-    assert re.findall(r"multipeer_wait|tt\.load|async_copy", code) == ["multipeer_wait", "tt.load"]

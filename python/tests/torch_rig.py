@@ -73,3 +73,15 @@ class Processes:
     def __exit__(self, *_):
         for pool in self._pools:
             pool.shutdown(wait=False)
+
+
+def on_transport(body, transport):
+    with multipeer.Transport.from_process_group(transport=transport) as t:
+        assert (t.gpu is not None) == torch.cuda.is_available()
+        body(t)
+        t.barrier()
+
+
+def same(t, got, want, what):
+    t.sync()
+    torch.testing.assert_close(got, want, rtol=0, atol=0, msg=lambda text: f"{what}: {text}")

@@ -1,5 +1,3 @@
-// go:build cgo
-
 // The signal handler that lets a crashed block say who it is. It then passes the signal on.
 #define _GNU_SOURCE
 #include <signal.h>
