@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -58,13 +59,14 @@ func (t *MultiPeerTransport) Close() error {
 	case <-t.released:
 		return t.closeErr
 	case <-timer.C:
-		if t.draining.Load() {
-			return fmt.Errorf("rank %d: its data is still on the way to its peers %v after Close; the transport's memory is released afterwards",
-				t.job.Rank, t.closeTimeout)
-		}
-		return fmt.Errorf("rank %d: kernels still run on its device %v after Close; the transport's memory is released when they end",
-			t.job.Rank, t.closeTimeout)
+		return fmt.Errorf("rank %d: %s %v after Close; the transport's memory is released afterwards", t.job.Rank, t.releaseStep(), t.closeTimeout)
 	}
+}
+
+// releaseStep says what a release that has not ended is waiting for.
+func (t *MultiPeerTransport) releaseStep() string {
+	step, _ := t.releasing.Load().(string)
+	return cmp.Or(step, "kernels still run on its device")
 }
 
 // release works on a transport at any point of its set-up, and goes on past errors. It first stops all that uses
@@ -81,6 +83,7 @@ func (t *MultiPeerTransport) release(timeout time.Duration) error {
 		errs = append(errs, t.job.Device.Drain(context.Background()))
 		t.health.Poll()
 	}
+	t.releasing.Store("its networks have not stopped")
 	if t.heap != nil {
 		t.stopTokens()
 	}
@@ -94,15 +97,18 @@ func (t *MultiPeerTransport) release(timeout time.Duration) error {
 			errs = append(errs, t.links.MarkDeparted(), t.spaces.markDeparted())
 		}
 	}
+	t.releasing.Store("the driver, which may wait for other kernels of the process, has not unmapped the peers' memory")
 	t.inspector.stop()
 	t.windows.markAllFreed()
 	for _, c := range t.connectors {
 		errs = append(errs, c.Unmap())
 	}
+	t.releasing.Store("its peers, proxies or helper process have not let go")
 	mayFree := t.leaveJob()
 	if t.links != nil {
 		errs = append(errs, t.links.Close())
 	}
+	t.releasing.Store("the driver, which may wait for other kernels of the process, has not freed its memory")
 	if t.lifetimes != nil {
 		errs = append(errs, t.lifetimes.Close())
 	}
@@ -145,8 +151,7 @@ func (t *MultiPeerTransport) freeMemory() error {
 // deliverQueued waits until what the rank's kernels have left in its queues has reached the peers, or the job fails.
 func (t *MultiPeerTransport) deliverQueued() error {
 	plane := t.job.Plane
-	t.draining.Store(true)
-	defer t.draining.Store(false)
+	t.releasing.Store("its data is still on the way to its peers")
 	ctx, cancel := context.WithTimeout(context.Background(), t.config.Timeout)
 	defer cancel()
 	go func() {

@@ -59,7 +59,7 @@ type MultiPeerTransport struct {
 
 	closeOnce    sync.Once
 	closeTimeout time.Duration
-	draining     atomic.Bool // Close waits only for data that is on its way to peers
+	releasing    atomic.Value // a string: see releaseStep
 	released     chan struct{}
 	closeErr     error // valid once released is closed
 }

@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -97,13 +98,11 @@ func (m *module) ready(name string) (*kernel, error) {
 		return nil, err
 	}
 	var threads, static, local, builtFor int32
-	var stack uint64
 	err := errors.Join(
 		cu.FuncGetAttribute(&threads, cuda.FuncMaxThreads, k.handle),
 		cu.FuncGetAttribute(&static, cuda.FuncStaticShared, k.handle),
 		cu.FuncGetAttribute(&local, cuda.FuncLocalBytes, k.handle),
-		cu.FuncGetAttribute(&builtFor, cuda.FuncPTXVersion, k.handle),
-		cu.CtxGetLimit(&stack, cuda.LimitStackSize))
+		cu.FuncGetAttribute(&builtFor, cuda.FuncPTXVersion, k.handle))
 	if err != nil {
 		return nil, err
 	}
@@ -113,14 +112,25 @@ func (m *module) ready(name string) (*kernel, error) {
 	if err := cu.FuncSetAttribute(k.handle, cuda.FuncMaxDynamicShared, int32(k.maxShared)); err != nil {
 		return nil, err
 	}
-	// A launch that must grow the threads' stacks first waits for every running kernel.
-	if uint64(local) > stack {
-		if err := cu.CtxSetLimit(cuda.LimitStackSize, uint64(local)); err != nil {
-			return nil, err
-		}
+	if err := m.growStacks(uint64(local)); err != nil {
+		return nil, err
 	}
 	k.params, k.known = m.declared[name]
 	return k, k.readParams()
+}
+
+// stackLimit keeps one rank of a process from lowering the limit that another has just raised.
+var stackLimit sync.Mutex
+
+// growStacks spares a launch from doing so, for which it would wait for every running kernel.
+func (m *module) growStacks(bytes uint64) error {
+	stackLimit.Lock()
+	defer stackLimit.Unlock()
+	var now uint64
+	if err := m.dev.cu.CtxGetLimit(&now, cuda.LimitStackSize); err != nil || now >= bytes {
+		return err
+	}
+	return m.dev.cu.CtxSetLimit(cuda.LimitStackSize, bytes)
 }
 
 // readParams asks for one parameter's size after another, as the driver does not tell their number. What
