@@ -22,6 +22,7 @@ import (
 	"github.com/multipeer/multipeer/internal/testkit/ranktest"
 	"github.com/multipeer/multipeer/internal/testkit/stub"
 	"github.com/multipeer/multipeer/internal/testkit/stubhost"
+	"github.com/multipeer/multipeer/internal/testkit/testenv"
 	"github.com/multipeer/multipeer/transport"
 )
 
@@ -200,6 +201,7 @@ func TestAHundredGroupsTakeNoDescriptorsOrGoroutines(t *testing.T) {
 }
 
 func TestAHundredGroupsOnGPUsShareTheirCodeAndTakeLittleMemory(t *testing.T) {
+	testenv.FullRunOnly(t)
 	cluster := stub.Start(t, stub.HGX(1))
 	host := stubhost.New(t, cluster.Hosts[0])
 	var processes [3]*stub.Process

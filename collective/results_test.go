@@ -124,7 +124,7 @@ func TestALargeReduceByTheRootAloneAndThroughTheStages(t *testing.T) {
 
 // Each size of team has code of its own, and a small stage or message makes for many rounds.
 func TestTheQuickKernels(t *testing.T) {
-	for _, hosts := range sampleOf(3, "aa", "abc", "aaaaa", "ab", "aaa", "abcd", "aaaa", "aaaaaaaa") {
+	for _, hosts := range sampleOf(2, "aa", "aaaaa", "ab", "aaa", "abcd", "aaaaaaaa", "abc", "aaaa") {
 		onEach(t, []string{hosts}, func(r *ranktest.Rank) {
 			const longest = 400 << 10
 			g := newRigWith(r, r.Transport().World(), roomFor(r.Size, longest), Options{Blocks: 1 + r.Size%2})

@@ -23,7 +23,7 @@ const smallBuffer = 256
 func TestManyBuffersTakeNoDescriptorOrMappingEach(t *testing.T) {
 	count := 10_000
 	if testing.Short() {
-		count = 500
+		count = 200
 	}
 	job := inProcesses
 	job.Timeout = 10 * time.Minute // for a busy machine

@@ -9,7 +9,7 @@ constexpr size_t kCounter = 0, kToken = 8, kLock = 16, kGuarded = 24, kScratch =
 
 #define KERNEL(name)                                                                  \
   extern "C" __global__ void name(Handle h, Window w, int64_t target, int64_t rounds, \
-                                  uint64_t* out, Code* failure)
+                                  [[maybe_unused]] uint64_t* out, Code* failure)
 
 // Step gets a number that is unique in the job and not 0, and the place for its result.
 template <class Step>

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"testing"
+	"time"
 
 	"github.com/multipeer/multipeer/topology"
 )
@@ -26,6 +27,13 @@ const networkVariable = "RANKTEST_NETWORK"
 // Network returns the transport between the pretended hosts of a job.
 func Network() topology.Transport {
 	return cmp.Or(topology.Transport(os.Getenv(networkVariable)), topology.TCP)
+}
+
+func defaultTimeout() time.Duration {
+	if os.Getenv(networkVariable) != "" {
+		return 3 * time.Minute
+	}
+	return time.Minute
 }
 
 // variants returns the paths that [Everywhere] tries.

@@ -44,7 +44,7 @@ type Job struct {
 	Paths  Paths       // Mapped by default
 	// Config gives each rank's Config. Its device and logger are filled in if it has none.
 	Config func(rank int) transport.Config
-	// Timeout bounds each rank's context: a minute by default.
+	// Timeout bounds each rank's context: a minute by default, and three if the network is named, as it is under emulation.
 	Timeout time.Duration
 
 	machine *stubhost.Host
@@ -64,7 +64,7 @@ type Rank struct {
 // Run runs body as every rank, and returns when all have ended.
 func Run(t *testing.T, job Job, body func(*Rank)) {
 	t.Helper()
-	job.Mode, job.Device, job.Timeout = cmp.Or(job.Mode, Goroutines), cmp.Or(job.Device, device.Host), cmp.Or(job.Timeout, time.Minute)
+	job.Mode, job.Device, job.Timeout = cmp.Or(job.Mode, Goroutines), cmp.Or(job.Device, device.Host), cmp.Or(job.Timeout, defaultTimeout())
 	job.Paths = cmp.Or(job.Paths, Mapped)
 	call := nextCall(t)
 	if wanted, isChild := os.LookupEnv(callVariable); isChild {
