@@ -1,12 +1,14 @@
 package tests
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -62,7 +64,17 @@ func TestAbsentRankIsNamedUnderLaunchers(t *testing.T) {
 	testenv.FullRunOnly(t)
 	each(t, jobs(2), func(t *testing.T, j job) {
 		dir := t.TempDir()
-		o := j.run(t, []string{roleVariable + "=meet", "MULTIPEER_TIMEOUT=6s"}, testdata("without-rank-3.sh"), j.rank, dir, self(t))
+		ctx, stop := context.WithCancel(t.Context())
+		defer stop()
+		go func() { // srun of Slurm 22.05 now and then stays after all its tasks have failed
+			for ; ctx.Err() == nil; time.Sleep(time.Second) {
+				if ended, _ := filepath.Glob(filepath.Join(dir, "ended?")); len(ended) == j.size() {
+					time.AfterFunc(15*time.Second, stop)
+					return
+				}
+			}
+		}()
+		o := j.runUntil(ctx, t, []string{roleVariable + "=meet", "MULTIPEER_TIMEOUT=6s"}, testdata("without-rank-3.sh"), j.rank, dir, self(t))
 		for rank := range 3 {
 			said, err := os.ReadFile(filepath.Join(dir, fmt.Sprint("said", rank)))
 			require.NoError(t, err, o)

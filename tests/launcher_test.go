@@ -153,10 +153,16 @@ func (o outcome) String() string { return fmt.Sprintf("%v\n%s\n%s", o.err, o.std
 // run runs a program as the job's ranks, with more variables.
 func (j job) run(t *testing.T, variables []string, program ...string) outcome {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
+	return j.runUntil(t.Context(), t, variables, program...)
+}
+
+// runUntil also stops the launcher when ctx is cancelled.
+func (j job) runUntil(ctx context.Context, t *testing.T, variables []string, program ...string) outcome {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(ctx, 3*time.Minute)
 	defer cancel()
 	// Not t.TempDir, whose long name leaves no room for the launchers' Unix sockets.
-	scratch, err := os.MkdirTemp("", "job") //nolint:usetesting // see above
+	scratch, err := os.MkdirTemp("", "job")
 	require.NoError(t, err)
 	defer os.RemoveAll(scratch)
 	require.NoError(t, os.Chmod(scratch, 0o755)) // as munged wants it
@@ -175,7 +181,7 @@ func (j job) run(t *testing.T, variables []string, program ...string) outcome {
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	err = cmd.Run()
 	o := outcome{stdout.String(), stderr.String(), err}
-	require.NoError(t, ctx.Err(), "the job hung: %v", o)
+	require.NotErrorIs(t, ctx.Err(), context.DeadlineExceeded, "the job hung: %v", o)
 	return o
 }
 
