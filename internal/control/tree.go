@@ -149,6 +149,13 @@ func (s *treeStep) consult(ctx context.Context, up report) report {
 	defer cancel()
 	conn, err := p.dial(dialing, s.parent, request{Step: &s.id})
 	if err != nil {
+		if errors.Is(dialing.Err(), context.DeadlineExceeded) {
+			select { // If the parent's host is lost, the watchdog is about to name it.
+			case <-p.Done():
+			case <-s.working.Done():
+			case <-time.After(livenessTimeout + hostCheckLimit):
+			}
+		}
 		if p.awaitNews(s.working); isGone(err) {
 			return report{Failure: s.left(s.parent)}
 		}
