@@ -211,7 +211,7 @@ func (p *Plane) serveChild(conn FrameConn, child int, id stepID) {
 	defer context.AfterFunc(p.serving, conn.Close)()
 	g := p.gatherings.at(id)
 	lost := func(err error) *Fault {
-		p.awaitNews(p.life) // if the child has died, the job's failure says more
+		p.awaitNews(p.life, faultGrace) // if the child has died, the job's failure says more
 		return &Fault{Rank: child, Reason: fmt.Sprintf("lost: its connection to rank %d failed in a team's call: %v", p.Rank(), err)}
 	}
 	r, err := receiveReport(conn, p.Size())

@@ -25,8 +25,12 @@ import (
 	"github.com/multipeer/multipeer/internal/wire"
 )
 
-// faultGrace is the time that the news of a fault is given to cross the mesh.
-const faultGrace = 250 * time.Millisecond
+const (
+	// faultGrace is the time that the news of a fault is given to cross the mesh.
+	faultGrace = 250 * time.Millisecond
+	// silenceGrace is that for a rank that has been silent for a whole timeout: its neighbours must first check on its host.
+	silenceGrace = livenessTimeout + hostCheckLimit + faultGrace
+)
 
 // Options adjust a control plane. The zero value works.
 type Options struct {
@@ -108,17 +112,17 @@ func Join(ctx context.Context, boot Bootstrap, opts Options) (*Plane, error) {
 // CheckForFault waits briefly for the news of a fault, makes sure that no rank is frozen, and returns the job's fault or nil.
 // A rank whose link has failed calls it before it blames anyone, because the news of a death takes longer to arrive.
 func (p *Plane) CheckForFault(ctx context.Context) error {
-	p.awaitNews(ctx)
+	p.awaitNews(ctx, faultGrace)
 	p.checkLiveness()
 	return p.Err()
 }
 
 // awaitNews gives a fault that is on its way the time to arrive.
-func (p *Plane) awaitNews(ctx context.Context) {
+func (p *Plane) awaitNews(ctx context.Context, grace time.Duration) {
 	select {
 	case <-p.Done():
 	case <-ctx.Done():
-	case <-time.After(faultGrace):
+	case <-time.After(grace):
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net/netip"
 	"slices"
 	"sync"
 	"testing"
@@ -15,6 +16,8 @@ import (
 
 	"github.com/multipeer/multipeer/internal/control"
 	"github.com/multipeer/multipeer/internal/testkit/jobtest"
+	"github.com/multipeer/multipeer/internal/testkit/testenv"
+	"github.com/multipeer/multipeer/internal/wire"
 )
 
 type member struct {
@@ -218,4 +221,19 @@ func TestMemberThatLeavesFailsTheCallAndOneThatDiesTheJob(t *testing.T) {
 			}
 		}
 	}
+}
+
+// The member's call to its parent runs out of time before the job has found out why.
+func TestMemberThatCannotCallItsParentTakesTheJobsFault(t *testing.T) {
+	testenv.FullRunOnly(t)
+	t.Parallel()
+	const timeout = 4 * time.Second
+	socket, nowhere, err := wire.Listen(t.Context(), []netip.Addr{wire.Loopback}) // which accepts nobody
+	require.NoError(t, err)
+	defer socket.Close()
+	planes := joinWithTimeout(t, 3, timeout)
+	planes[1].Reroute(0, nowhere)
+	defer time.AfterFunc(timeout+time.Second, func() { planes[2].Blame(0, "is lost") }).Stop()
+	err = member{planes[1], planes[1].Teams("")}.roundUp(t.Context(), "step", 0, 1)
+	require.Regexp(t, "^rank 0.*is lost", err)
 }

@@ -149,14 +149,11 @@ func (s *treeStep) consult(ctx context.Context, up report) report {
 	defer cancel()
 	conn, err := p.dial(dialing, s.parent, request{Step: &s.id})
 	if err != nil {
-		if errors.Is(dialing.Err(), context.DeadlineExceeded) {
-			select { // If the parent's host is lost, the watchdog is about to name it.
-			case <-p.Done():
-			case <-s.working.Done():
-			case <-time.After(livenessTimeout + hostCheckLimit):
-			}
+		grace := faultGrace
+		if errors.Is(err, errUnreachable) || errors.Is(err, context.DeadlineExceeded) {
+			grace = silenceGrace // the parent's host may be lost
 		}
-		if p.awaitNews(s.working); isGone(err) {
+		if p.awaitNews(s.working, grace); isGone(err) {
 			return report{Failure: s.left(s.parent)}
 		}
 		return report{Failure: p.ownFault(fmt.Sprintf("%s: %v", s.name, err), err)}

@@ -74,7 +74,7 @@ func (p *Plane) checkAwaited(suspects map[int]suspect) map[int]suspect {
 // known to all ranks. So once there is one, a closed listener counts as a departure as long as the job has not failed,
 // which a death would have made it do.
 func (p *Plane) HasLeft(ctx context.Context, peer int) bool {
-	p.awaitNews(ctx)
+	p.awaitNews(ctx, faultGrace)
 	return p.Err() == nil && p.Departure() != nil && isGone(p.ask(ctx, peer, topicStatus, nil))
 }
 
