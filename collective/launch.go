@@ -137,8 +137,5 @@ func (c *Communicator) prepareLaunch(s *device.Stream, l *launch) (*device.Prepa
 }
 
 func (c *Communicator) explain(what string, err error) error {
-	if _, failed := errors.AsType[*transport.Fault](err); failed || err == nil { // a fault begins with the rank to blame
-		return err
-	}
-	return fmt.Errorf("rank %d: cannot queue the %s: %w", c.team.Transport().Rank(), what, err)
+	return errmsg.CannotQueue[*transport.Fault](c.team.Transport().Rank(), what, err)
 }

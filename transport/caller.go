@@ -145,7 +145,7 @@ func (c *caller) enqueue(team *Team, stream *device.Stream, list []Call, how wat
 	}
 	for i, launch := range launches {
 		if err = launch(stream); err != nil {
-			err = c.callError(list[i], err)
+			err = errmsg.CannotQueue[*Fault](c.job.Rank, list[i].name(), err)
 			break
 		}
 	}
@@ -179,18 +179,11 @@ func (c *caller) prepare(team *Team, stream *device.Stream, list []Call, how wat
 		onTeam.reportsRefusal = how != unwatched && i == len(list)-1
 		launch, err := call.prepare(onTeam)
 		if err != nil {
-			return nil, nil, c.callError(call, errmsg.BadArgument(err))
+			return nil, nil, errmsg.CannotQueue[*Fault](c.job.Rank, call.name(), errmsg.BadArgument(err))
 		}
 		launches = append(launches, launch)
 	}
 	return onTeam, launches, nil
-}
-
-func (c *caller) callError(call Call, err error) error {
-	if _, failed := errors.AsType[*Fault](err); failed { // a fault begins with the rank to blame
-		return err
-	}
-	return fmt.Errorf("rank %d: cannot queue the %s: %w", c.job.Rank, call.name(), err)
 }
 
 func (c *caller) do(ctx context.Context, team *Team, list []Call) error {

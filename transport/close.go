@@ -47,7 +47,9 @@ func (t *MultiPeerTransport) Close() error {
 		go func() {
 			defer close(t.released)
 			defer t.stopAnswers()
-			defer t.health.Calls.Begin(waits.Saying("Close is waiting for the rank's kernels, or for its peers")).End()
+			defer t.health.Calls.Begin(func() []waits.Wait {
+				return []waits.Wait{{Peer: waits.NoPeer, What: "Close is waiting: " + t.releaseStep()}}
+			}).End()
 			if err := t.release(timeout); err != nil {
 				t.closeErr = fmt.Errorf("rank %d: closing the transport: %w", t.job.Rank, err)
 			}

@@ -3,6 +3,7 @@
 package errmsg
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strconv"
@@ -70,4 +71,13 @@ func Printable(s string) string {
 		s = s[n:]
 	}
 	return b.String()
+}
+
+// CannotQueue says which rank could not queue which call. It returns nil, and an error that holds a Fault, as they are,
+// since a fault begins with the rank to blame.
+func CannotQueue[Fault error](rank int, call string, err error) error {
+	if _, failed := errors.AsType[Fault](err); failed || err == nil {
+		return err
+	}
+	return fmt.Errorf("rank %d: cannot queue the %s: %w", rank, call, err)
 }
