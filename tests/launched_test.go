@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -67,7 +68,7 @@ func TestAbsentRankIsNamedUnderLaunchers(t *testing.T) {
 		ctx, stop := context.WithCancel(t.Context())
 		defer stop()
 		go func() { // srun of Slurm 22.05 now and then stays after all its tasks have failed
-			for ; ctx.Err() == nil; time.Sleep(time.Second) {
+			for ; strings.HasPrefix(j.name, "srun") && ctx.Err() == nil; time.Sleep(time.Second) {
 				if ended, _ := filepath.Glob(filepath.Join(dir, "ended?")); len(ended) == j.size() {
 					time.AfterFunc(15*time.Second, stop)
 					return
