@@ -25,6 +25,7 @@ go_library(
         "multicast.go",
         "network.go",
         "peers.go",
+        "release_progress.go",
         "retain.go",
         "select.go",
         "shrink.go",

@@ -1,7 +1,6 @@
 package transport
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,9 +21,10 @@ const maxCloseTimeout = 10 * time.Second
 // returns it. That error matches [ErrBadOutput].
 //
 // Close first makes the waits of this rank's kernels fail, and frees nothing until all kernels that were
-// launched through the device have ended. If they or the delivery take longer than ten seconds, or than
-// Config.Timeout if that is less, Close returns an error and the release goes on in the background. Close may be
-// called again, and then waits again.
+// launched through the device have ended. If they take longer than ten seconds, or than Config.Timeout if that
+// is less, Close returns an error and the release goes on in the background. Close may be called again, and then
+// waits again. An outage of the network does not count against that limit: while the job has not failed, Close waits
+// up to Config.Timeout for the rank's data and its farewell to get through.
 //
 // In two cases it waits up to half that time for all ranks to close. One is that a buffer is still registered,
 // which the caller may free next. The other is that the job has network peers or a multicast object, through
@@ -45,30 +45,20 @@ func (t *MultiPeerTransport) Close() error {
 		t.health.BeginClose()
 		timeout := t.closeTimeout
 		go func() {
-			defer close(t.released)
+			defer close(t.releasing.done)
 			defer t.stopAnswers()
 			defer t.health.Calls.Begin(func() []waits.Wait {
-				return []waits.Wait{{Peer: waits.NoPeer, What: "Close is waiting: " + t.releaseStep()}}
+				return []waits.Wait{{Peer: waits.NoPeer, What: "Close is waiting: " + t.releasing.waitsFor()}}
 			}).End()
 			if err := t.release(timeout); err != nil {
 				t.closeErr = fmt.Errorf("rank %d: closing the transport: %w", t.job.Rank, err)
 			}
 		}()
 	})
-	timer := time.NewTimer(t.closeTimeout)
-	defer timer.Stop()
-	select {
-	case <-t.released:
-		return t.closeErr
-	case <-timer.C:
-		return fmt.Errorf("rank %d: %s %v after Close; the transport's memory is released afterwards", t.job.Rank, t.releaseStep(), t.closeTimeout)
+	if !t.releasing.await(t.closeTimeout) {
+		return fmt.Errorf("rank %d: %s %v after Close; the transport's memory is released afterwards", t.job.Rank, t.releasing.waitsFor(), t.closeTimeout)
 	}
-}
-
-// releaseStep says what a release that has not ended is waiting for.
-func (t *MultiPeerTransport) releaseStep() string {
-	step, _ := t.releasing.Load().(string)
-	return cmp.Or(step, "kernels still run on its device")
+	return t.closeErr
 }
 
 // release works on a transport at any point of its set-up, and goes on past errors. It first stops all that uses
@@ -85,7 +75,7 @@ func (t *MultiPeerTransport) release(timeout time.Duration) error {
 		errs = append(errs, t.job.Device.Drain(context.Background()))
 		t.health.Poll()
 	}
-	t.releasing.Store("its networks have not stopped")
+	t.releasing.step.Store("its networks have not stopped")
 	if t.heap != nil {
 		t.stopTokens()
 	}
@@ -94,23 +84,23 @@ func (t *MultiPeerTransport) release(timeout time.Duration) error {
 	}
 	// After a failure the peers' kernels stop anyway, and a dead peer's memory may be gone.
 	if v := t.view.Load(); v != nil && v.exchanged && t.job.Plane.Err() == nil {
-		errs = append(errs, t.deliverQueued())
+		t.releasing.excused(func() { errs = append(errs, t.deliverQueued()) })
 		if t.job.Plane.Err() == nil {
 			errs = append(errs, t.links.MarkDeparted(), t.spaces.markDeparted())
 		}
 	}
-	t.releasing.Store("the driver, which may wait for other kernels of the process, has not unmapped the peers' memory")
+	t.releasing.step.Store("the driver, which may wait for other kernels of the process, has not unmapped the peers' memory")
 	t.inspector.stop()
 	t.windows.markAllFreed()
 	for _, c := range t.connectors {
 		errs = append(errs, c.Unmap())
 	}
-	t.releasing.Store("its peers, proxies or helper process have not let go")
+	t.releasing.step.Store("its peers, proxies or helper process have not let go")
 	mayFree := t.leaveJob()
 	if t.links != nil {
 		errs = append(errs, t.links.Close())
 	}
-	t.releasing.Store("the driver, which may wait for other kernels of the process, has not freed its memory")
+	t.releasing.step.Store("the driver, which may wait for other kernels of the process, has not freed its memory")
 	if t.lifetimes != nil {
 		errs = append(errs, t.lifetimes.Close())
 	}
@@ -153,7 +143,7 @@ func (t *MultiPeerTransport) freeMemory() error {
 // deliverQueued waits until what the rank's kernels have left in its queues has reached the peers, or the job fails.
 func (t *MultiPeerTransport) deliverQueued() error {
 	plane := t.job.Plane
-	t.releasing.Store("its data is still on the way to its peers")
+	t.releasing.step.Store("its data is still on the way to its peers")
 	ctx, cancel := context.WithTimeout(context.Background(), t.config.Timeout)
 	defer cancel()
 	go func() {
@@ -176,7 +166,7 @@ func (t *MultiPeerTransport) deliverQueued() error {
 // the rank's memory may be freed.
 func (t *MultiPeerTransport) leaveJob() (mayFree bool) {
 	plane := t.job.Plane
-	defer plane.Close()
+	defer t.releasing.excused(func() { _ = plane.Close() }) // which is always nil
 	if t.mapper == nil {
 		return true
 	}

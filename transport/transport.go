@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/multipeer/multipeer/bootstrap"
@@ -59,9 +58,8 @@ type MultiPeerTransport struct {
 
 	closeOnce    sync.Once
 	closeTimeout time.Duration
-	releasing    atomic.Value // a string: see releaseStep
-	released     chan struct{}
-	closeErr     error // valid once released is closed
+	releasing    *releaseProgress
+	closeErr     error // valid once the release is done
 }
 
 // New meets the other ranks, opens the device, and plans how each pair of ranks will communicate.
@@ -101,7 +99,7 @@ func New(ctx context.Context, boot bootstrap.Bootstrap, config Config) (*MultiPe
 
 // assemble makes a transport's parts, and gives each what it depends on.
 func assemble(config Config, job subtransport.Job) *MultiPeerTransport {
-	t := &MultiPeerTransport{config: config, job: job, closeTimeout: min(maxCloseTimeout, config.Timeout), released: make(chan struct{})}
+	t := &MultiPeerTransport{config: config, job: job, closeTimeout: min(maxCloseTimeout, config.Timeout), releasing: newReleaseProgress()}
 	t.door = new(grow.Door)
 	t.health = health.New(job.Plane)
 	t.job.Fail, t.job.Exhausted = t.health.LinkFailed, t.health.Exhausted

@@ -109,7 +109,8 @@ func (m *Mesh) wake() {
 }
 
 // Close leaves the job in good order: it is no fault, and the collectives that this rank has finished
-// still finish on the others. It returns in bounded time, and may be called again.
+// still finish on the others. It returns in bounded time, and may be called again. Unless the job has failed, it sits out an
+// outage until the neighbour would count as lost, because that neighbour would otherwise take this rank for dead.
 func (m *Mesh) Close() {
 	m.closeOnce.Do(func() {
 		m.mu.Lock()
@@ -121,9 +122,15 @@ func (m *Mesh) Close() {
 		awaitWrites(writes, flushLimit)
 
 		// A neighbour closes its end when it has read the notice, and so everything that came before it.
+		m.mu.Lock()
 		for _, l := range m.links {
-			l.conn.endAfter(disconnectLimit)
+			var untilLost time.Duration
+			if m.fault == nil && !l.gone {
+				untilLost = m.timeout - l.silence
+			}
+			l.conn.endOnceSent(disconnectLimit, untilLost)
 		}
+		m.mu.Unlock()
 		m.running.Wait()
 	})
 }

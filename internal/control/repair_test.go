@@ -144,3 +144,16 @@ func TestEitherEndOfALinkFindsTheOtherDead(t *testing.T) {
 		require.ErrorContains(t, planes[1-dead].Err(), "lost: it died")
 	}
 }
+
+func TestARankThatClosesDuringAnOutageIsNotTakenForDead(t *testing.T) {
+	testenv.FullRunOnly(t)
+	t.Parallel()
+	for closing := range 2 {
+		planes := joinWithTimeout(t, 2, 12*time.Second) // a stalled connection is replaced after more than two seconds
+		other := planes[1-closing]
+		other.StallConnections()
+		require.NoError(t, planes[closing].Close())
+		require.Eventually(t, func() bool { return other.Departure() != nil || other.Err() != nil }, time.Minute, time.Millisecond)
+		require.NoError(t, other.Err())
+	}
+}

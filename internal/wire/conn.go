@@ -25,6 +25,7 @@ import (
 	"time"
 
 	"github.com/flynn/noise"
+	"golang.org/x/sys/unix"
 )
 
 // Version numbers all that multipeer's processes say to each other, on the control plane and on the data plane.
@@ -135,6 +136,14 @@ func (c *Conn) Control(f func(fd uintptr)) error {
 		return err
 	}
 	return socket.Control(f)
+}
+
+// Unreceived reports whether the other host has yet to acknowledge anything that was sent. It acknowledges for a stopped
+// process too, while there is room.
+func (c *Conn) Unreceived() bool {
+	var bytes int // stays zero for a socket that is closed
+	_ = c.Control(func(fd uintptr) { bytes, _ = unix.IoctlGetInt(int(fd), unix.SIOCOUTQ) })
+	return bytes > 0
 }
 
 // Close ends the connection and makes pending calls return. What was sent is still delivered.

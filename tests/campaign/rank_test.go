@@ -88,6 +88,10 @@ func runRank(t *testing.T, description string) {
 
 func (r *rank) run(ctx context.Context) {
 	err := r.work(ctx)
+	if err == nil && r.Fault == blackout && r.Stage == closing && r.hostOf(r.number) != r.hostOf(r.Victim) {
+		time.Sleep(r.Length + r.Deadline/2) // by when it would have taken the victim for dead
+		err = r.current.Load().Err()
+	}
 	if err != nil {
 		r.report.Err, r.report.FailedAt = err.Error(), time.Now()
 	}

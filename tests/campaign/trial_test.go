@@ -136,7 +136,9 @@ func newTrial(seed uint64, among []fault, kind device.Kind, mostRanks int, deadl
 		c.Delay *= 5
 	case blackout, loseHost:
 		c.Hosts, c.Deadline, c.Shrink = max(c.Hosts, 2), 3*deadline, c.Fault == loseHost
-		first, last = allocating, lastRound // set-up has a deadline of its own
+		if first = allocating; c.Fault == loseHost { // set-up has a deadline of its own
+			last = lastRound
+		}
 		c.Length = time.Duration(0.8 * random.Float64() * float64(c.Deadline))
 	case abort, leave:
 		first = exchanging // it needs a transport
