@@ -1,4 +1,4 @@
-// The primitives on the CPU; primitives_cuda.cuh documents them. Ordering rests on release stores
+// The primitives on the CPU; the GPU's headers document them. Ordering rests on release stores
 // and acquire loads alone, because ThreadSanitizer does not follow stand-alone fences.
 #pragma once
 
