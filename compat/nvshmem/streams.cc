@@ -71,11 +71,10 @@ void library::spread(Place place, const Spread& call) {
 
 void library::reduce(Place place, const Reduction& call, uint32_t type) {
   static_assert(index_in<uint64_t>(CommunicatorTypes{}) == MP_UINT64);
-  static constexpr mp_op kOps[] = {MP_SUM, MP_MIN, MP_MAX, MP_PROD, MP_BAND, MP_BOR, MP_BXOR};
-  const mp_op op = kOps[static_cast<int>(call.combine)];
+  static_assert(static_cast<int>(Op::bxor) == MP_BXOR);
   run_collective(place, call, [&](auto... common) {
     return (call.scatters ? mp_communicator_reduce_scatter : mp_communicator_all_reduce)(
-        common..., call.count, static_cast<mp_type>(type), op);
+        common..., call.count, static_cast<mp_type>(type), static_cast<mp_op>(call.op));
   });
 }
 

@@ -1,14 +1,9 @@
-// The element types and operations of reductions.
+// The element types of reductions.
 #pragma once
 
 #include <multipeer/detail/platform.cuh>
 
 namespace multipeer {
-
-// Sums and products of integers wrap, and their average is rounded toward zero. An average never
-// overflows on the way. A min or a max is NaN if any of its inputs is. The last three take
-// integers.
-enum class Op : uint32_t { sum, min, max, prod, avg, band, bor, bxor };
 
 // The 16-bit types, laid out as CUDA's __half and __nv_bfloat16. They are reduced as floats.
 struct Half {

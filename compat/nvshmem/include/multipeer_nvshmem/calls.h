@@ -4,6 +4,8 @@
 // host passes it to the library's kernel, which has the same code, or to a communicator.
 #pragma once
 
+#include <multipeer/detail/types.h>
+
 #include "constants.h"
 
 namespace multipeer {
@@ -12,10 +14,6 @@ struct BFloat16;
 }  // namespace multipeer
 
 namespace multipeer::nvshmem {
-
-struct alignas(16) Bits128 {
-  uint64_t low, high;
-};
 
 // ---- Calls on one PE's copy of the symmetric address `at`. W is an unsigned word.
 
@@ -108,10 +106,8 @@ struct Spread {
   int root;
 };
 
-enum class Combine { sum, min, max, prod, band, bor, bxor };
-
 struct Reduction {
-  Combine combine;
+  Op op;
   bool scatters;
   nvshmem_team_t team;
   void* dst;
@@ -127,16 +123,11 @@ struct Reduce : Reduction {};
 template <class... Types>
 struct List {};
 
-template <class T, class U>
-constexpr bool kIsSame = false;
-template <class T>
-constexpr bool kIsSame<T, T> = true;
-
 // Returns the position of T in a list, or the list's length.
 template <class T, class... Types>
 constexpr uint32_t index_in(List<Types...>) {
   uint32_t index = 0;
-  (void)((kIsSame<T, Types> || (++index, false)) || ...);
+  (void)((detail::kSame<T, Types> || (++index, false)) || ...);
   return index;
 }
 
@@ -144,7 +135,7 @@ constexpr uint32_t index_in(List<Types...>) {
 using KernelCalls =
     List<Put, Get, PutSignal, SetSignal, ReadSignal, Fence, Quiet, Barrier,
          MULTIPEER_MOVES(uint8_t), MULTIPEER_MOVES(uint16_t), MULTIPEER_MOVES(uint32_t),
-         MULTIPEER_MOVES(uint64_t), Strided<Bits128, true>, Strided<Bits128, false>,
+         MULTIPEER_MOVES(uint64_t), Strided<detail::Vector, true>, Strided<detail::Vector, false>,
          Atomic<uint32_t>, Atomic<uint64_t>, WaitAll<int16_t>, WaitAll<uint16_t>, WaitAll<int32_t>,
          WaitAll<uint32_t>, WaitAll<int64_t>, WaitAll<uint64_t>, Reduce<int16_t>, Reduce<uint16_t>>;
 #undef MULTIPEER_MOVES

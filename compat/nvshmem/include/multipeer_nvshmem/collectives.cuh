@@ -4,7 +4,7 @@
 // An NVSHMEM program may launch 1,024 threads with no launch bounds, and so has only 64.
 #pragma once
 
-#include <multipeer/element.cuh>
+#include <multipeer/detail/total.cuh>
 
 #include "mapped.cuh"
 
@@ -92,44 +92,21 @@ struct alignas(16) Located {
   double value, place;
 };
 
-// Numbers of 16 bits are combined as floats, and rounded once.
+// Combines `count` terms that lie `stride` apart, with a communicator's arithmetic.
 template <class T>
-MULTIPEER_FN auto widen(T x) {
-  if constexpr (detail::kOneOf<T, Half, BFloat16>) {
-    return to_float(x);
-  } else {
-    return x;
-  }
+MULTIPEER_FN T combined(Op op, const T* terms, uint32_t stride, uint32_t count) {
+  detail::Total<T, T> total;
+  total.start(terms[0]);
+  for (uint32_t i = 1; i < count; ++i) total.take(op, terms[i * stride]);
+  return total.result();
 }
 
-template <class T, class Wide>
-MULTIPEER_FN T narrow(Wide x) {
-  if constexpr (detail::kSame<T, Half>) {
-    return to_half(x);
-  } else if constexpr (detail::kSame<T, BFloat16>) {
-    return to_bfloat16(x);
-  } else {
-    return x;
+MULTIPEER_FN Located combined(Op, const Located* terms, uint32_t stride, uint32_t count) {
+  Located most = terms[0];
+  for (uint32_t i = 1; i < count; ++i) {
+    if (terms[i * stride].value > most.value) most = terms[i * stride];
   }
-}
-
-// As in a communicator, integers wrap and a NaN wins a minimum or a maximum.
-template <class T>
-MULTIPEER_FN T combined(Combine how, T a, T b) {
-  if constexpr (detail::kSame<T, Located>) {
-    return b.value > a.value ? b : a;
-  } else if (how == Combine::min || how == Combine::max) {
-    return (how == Combine::min ? b < a : b > a) || b != b ? b : a;
-  } else if constexpr (detail::kOneOf<T, float, double>) {
-    return how == Combine::sum ? a + b : a * b;
-  } else {
-    const uint64_t x = a, y = b;
-    return static_cast<T>(how == Combine::sum    ? x + y
-                          : how == Combine::prod ? x * y
-                          : how == Combine::band ? x & y
-                          : how == Combine::bor  ? x | y
-                                                 : x ^ y);
-  }
+  return most;
 }
 
 // In each round every member fills its slot at all the others, and each then combines its slots in
@@ -150,12 +127,8 @@ MULTIPEER_COLLECTIVE void reduce(Group group, Reduction call) {
     barrier(group, call.team);
     const T* slots = detail::in_global(team.slots.data<T>()) + row;
     MULTIPEER_NO_UNROLL
-    for (uint32_t i = group.rank(); i < count; i += group.size()) {
-      auto result = widen(slots[i]);
-      for (uint32_t member = 1; member < members; ++member)
-        result = combined(call.combine, result, widen(slots[member * slot + i]));
-      static_cast<T*>(call.dst)[done + i] = narrow<T>(result);
-    }
+    for (uint32_t i = group.rank(); i < count; i += group.size())
+      static_cast<T*>(call.dst)[done + i] = combined(call.op, slots + i, slot, members);
   }
   if (group.is_leader() && call.count != 0) team.rounds = round;
   group.sync();

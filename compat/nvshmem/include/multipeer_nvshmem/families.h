@@ -85,42 +85,42 @@
   MULTIPEER_TRANSFER(put, get, , T, unit, true) \
   MULTIPEER_TRANSFER(put, get, _nbi, T, unit, false)
 
-#define MULTIPEER_STRIDED(put, get, T, unit)                                                 \
+#define MULTIPEER_STRIDED(put, get, T, W)                                                    \
   MULTIPEER_ALL_FORMS(                                                                       \
       void, put,                                                                             \
       (T * dst, const T* src, ptrdiff_t dst_step, ptrdiff_t src_step, size_t count, int pe), \
-      Strided<Word<unit>, true>{dst, pe, src, dst_step, src_step, count})                    \
+      Strided<W, true>{dst, pe, src, dst_step, src_step, count})                             \
   MULTIPEER_ALL_FORMS(                                                                       \
       void, get,                                                                             \
       (T * dst, const T* src, ptrdiff_t dst_step, ptrdiff_t src_step, size_t count, int pe), \
-      Strided<Word<unit>, false>{src, pe, dst, src_step, dst_step, count})
+      Strided<W, false>{src, pe, dst, src_step, dst_step, count})
 
-#define MULTIPEER_SIZED(bits)                                 \
+#define MULTIPEER_SIZED(bits, W)                              \
   MULTIPEER_TRANSFERS(put##bits, get##bits, void, (bits) / 8) \
-  MULTIPEER_STRIDED(iput##bits, iget##bits, void, (bits) / 8)
+  MULTIPEER_STRIDED(iput##bits, iget##bits, void, W)
 
-#define MULTIPEER_TYPED(name, T, As)                                                        \
-  MULTIPEER_TRANSFERS(name##_put, name##_get, T, sizeof(T))                                 \
-  MULTIPEER_STRIDED(name##_iput, name##_iget, T, sizeof(T))                                 \
-  MULTIPEER_PLAIN(void, nvshmem_##name##_p, (T * dst, T value, int pe),                     \
-                  PutValue<Word<sizeof(T)>>{dst, pe, to_word(value)})                       \
-  MULTIPEER_ON_STREAM(void, nvshmemx_##name##_p_on_stream, (T * dst, T value, int pe),      \
-                      PutValue<Word<sizeof(T)>>{dst, pe, to_word(value)})                   \
-  MULTIPEER_ANYWHERE T nvshmem_##name##_g(const T* src, int pe) {                           \
-    using namespace multipeer::nvshmem;                                                     \
-    return from_word<T>(issue(GetValue<Word<sizeof(T)>>{src, pe}, true));                   \
-  }                                                                                         \
-  inline T nvshmemx_##name##_g_on_stream(const T* src, int pe, cudaStream_t stream) {       \
-    using namespace multipeer::nvshmem;                                                     \
-    return from_word<T>(submit({stream, false}, GetValue<Word<sizeof(T)>>{src, pe}, true)); \
+#define MULTIPEER_TYPED(name, T, As)                                                   \
+  MULTIPEER_TRANSFERS(name##_put, name##_get, T, sizeof(T))                            \
+  MULTIPEER_STRIDED(name##_iput, name##_iget, T, Bits<T>)                              \
+  MULTIPEER_PLAIN(void, nvshmem_##name##_p, (T * dst, T value, int pe),                \
+                  PutValue<Bits<T>>{dst, pe, to_word(value)})                          \
+  MULTIPEER_ON_STREAM(void, nvshmemx_##name##_p_on_stream, (T * dst, T value, int pe), \
+                      PutValue<Bits<T>>{dst, pe, to_word(value)})                      \
+  MULTIPEER_ANYWHERE T nvshmem_##name##_g(const T* src, int pe) {                      \
+    using namespace multipeer::nvshmem;                                                \
+    return from_word<T>(issue(GetValue<Bits<T>>{src, pe}, true));                      \
+  }                                                                                    \
+  inline T nvshmemx_##name##_g_on_stream(const T* src, int pe, cudaStream_t stream) {  \
+    using namespace multipeer::nvshmem;                                                \
+    return from_word<T>(submit({stream, false}, GetValue<Bits<T>>{src, pe}, true));    \
   }
 
 MULTIPEER_TRANSFERS(putmem, getmem, void, 1)
-MULTIPEER_SIZED(8)
-MULTIPEER_SIZED(16)
-MULTIPEER_SIZED(32)
-MULTIPEER_SIZED(64)
-MULTIPEER_SIZED(128)
+MULTIPEER_SIZED(8, uint8_t)
+MULTIPEER_SIZED(16, uint16_t)
+MULTIPEER_SIZED(32, uint32_t)
+MULTIPEER_SIZED(64, uint64_t)
+MULTIPEER_SIZED(128, multipeer::detail::Vector)
 MULTIPEER_ALL_TYPES(MULTIPEER_TYPED)
 
 MULTIPEER_PLAIN(void, nvshmemx_signal_op, (uint64_t* flag, uint64_t value, int op, int pe),
@@ -135,14 +135,13 @@ inline void nvshmemx_quiet_on_stream(cudaStream_t stream) {
 
 // ---- Atomics
 
-#define MULTIPEER_ATOMIC(R, function, T, params, update, value, expected)                    \
-  MULTIPEER_ANYWHERE R function params {                                                     \
-    using namespace multipeer::nvshmem;                                                      \
-    constexpr bool fetches = !std::is_void_v<R>;                                             \
-    return static_cast<R>(                                                                   \
-        from_word<T>(issue(Atomic<Word<sizeof(T)>>{at, pe, Update::update, fetches,          \
-                                                   to_word<T>(value), to_word<T>(expected)}, \
-                           fetches)));                                                       \
+#define MULTIPEER_ATOMIC(R, function, T, params, update, value, expected)                          \
+  MULTIPEER_ANYWHERE R function params {                                                           \
+    using namespace multipeer::nvshmem;                                                            \
+    constexpr bool fetches = !std::is_void_v<R>;                                                   \
+    return static_cast<R>(from_word<T>(issue(                                                      \
+        Atomic<Bits<T>>{at, pe, Update::update, fetches, to_word<T>(value), to_word<T>(expected)}, \
+        fetches)));                                                                                \
   }
 
 // One function that fetches nothing, and one that does.
@@ -246,13 +245,13 @@ MULTIPEER_BARRIERS(team_sync, sync_all)
 #define MULTIPEER_TYPED_SPREADS(name, T, As) \
   MULTIPEER_SPREADS(name##_broadcast, name##_fcollect, name##_alltoall, T, sizeof(T))
 
-#define MULTIPEER_REDUCTIONS(prefix, T, As, combine)                                \
-  MULTIPEER_ALL_FORMS(int, prefix##_reduce,                                         \
-                      (nvshmem_team_t team, T * dst, const T* src, size_t count),   \
-                      Reduce<As>{{Combine::combine, false, team, dst, src, count}}) \
-  MULTIPEER_ALL_FORMS(int, prefix##_reducescatter,                                  \
-                      (nvshmem_team_t team, T * dst, const T* src, size_t count),   \
-                      Reduce<As>{{Combine::combine, true, team, dst, src, count}})
+#define MULTIPEER_REDUCTIONS(prefix, T, As, op)                                      \
+  MULTIPEER_ALL_FORMS(int, prefix##_reduce,                                          \
+                      (nvshmem_team_t team, T * dst, const T* src, size_t count),    \
+                      Reduce<As>{{multipeer::Op::op, false, team, dst, src, count}}) \
+  MULTIPEER_ALL_FORMS(int, prefix##_reducescatter,                                   \
+                      (nvshmem_team_t team, T * dst, const T* src, size_t count),    \
+                      Reduce<As>{{multipeer::Op::op, true, team, dst, src, count}})
 
 #define MULTIPEER_NUMBER_REDUCTIONS(name, T, As) \
   MULTIPEER_REDUCTIONS(name##_sum, T, As, sum)   \
@@ -273,4 +272,4 @@ MULTIPEER_BITWISE_TYPES(MULTIPEER_BITWISE_REDUCTIONS)
 MULTIPEER_IN_KERNEL(int, nvshmemx_double2_maxloc_reduce_block,
                     (nvshmem_team_t team, double2* dst, const double2* src, size_t count),
                     perform(multipeer::this_block(),
-                            Reduce<Located>{{Combine::max, false, team, dst, src, count}}))
+                            Reduce<Located>{{multipeer::Op::max, false, team, dst, src, count}}))

@@ -51,28 +51,22 @@ using cudaStream_t = CUstream_st*;
 
 namespace multipeer::nvshmem {
 
-template <size_t kBytes>
-using Word = std::conditional_t<
-    kBytes == 1, uint8_t,
-    std::conditional_t<kBytes == 2, uint16_t,
-                       std::conditional_t<kBytes == 4, uint32_t,
-                                          std::conditional_t<kBytes == 8, uint64_t, Bits128>>>>;
+using detail::Bits;
 
 // The type of <stdint.h> that has an integer's size and sign.
 template <class T>
-using Integer =
-    std::conditional_t<std::is_signed_v<T>, std::make_signed_t<Word<sizeof(T)>>, Word<sizeof(T)>>;
+using Integer = std::conditional_t<std::is_signed_v<T>, std::make_signed_t<Bits<T>>, Bits<T>>;
 
 template <class T>
-MULTIPEER_ANYWHERE Word<sizeof(T)> to_word(T value) {
-  Word<sizeof(T)> word;
+MULTIPEER_ANYWHERE Bits<T> to_word(T value) {
+  Bits<T> word;
   memcpy(&word, &value, sizeof(T));
   return word;
 }
 
 template <class T>
 MULTIPEER_ANYWHERE T from_word(uint64_t result) {
-  const auto word = static_cast<Word<sizeof(T)>>(result);
+  const auto word = static_cast<Bits<T>>(result);
   T value;
   memcpy(static_cast<void*>(&value), &word, sizeof(T));
   return value;

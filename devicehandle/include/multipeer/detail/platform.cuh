@@ -1,6 +1,8 @@
 // What differs between compilers. NVRTC has no standard library, so the device library uses none.
 #pragma once
 
+#include <multipeer/detail/types.h>
+
 // On a GPU, a MULTIPEER_OUTLINE function is not inlined, which keeps its code and registers out of
 // its callers. MULTIPEER_COLD does the same for a function that is rarely called.
 #if defined(__CUDACC__) || defined(__CUDACC_RTC__)
@@ -37,29 +39,9 @@
 
 #define MULTIPEER_LIKELY(condition) __builtin_expect(static_cast<bool>(condition), 1)
 
-namespace multipeer {
-
-// The types that <stdint.h> gives these names on 64-bit Linux.
-using int8_t = signed char;
-using uint8_t = unsigned char;
-using uint16_t = unsigned short;
-using int32_t = int;
-using uint32_t = unsigned;
-using int64_t = long;
-using uint64_t = unsigned long;
-using size_t = decltype(sizeof(0));
-
-namespace detail {
+namespace multipeer::detail {
 
 constexpr bool kChecking = MULTIPEER_CHECK;
-
-template <class T, class U>
-constexpr bool kSame = false;
-template <class T>
-constexpr bool kSame<T, T> = true;
-
-template <class T, class... Types>
-constexpr bool kOneOf = (kSame<T, Types> || ...);
 
 template <class T>
 MULTIPEER_FN constexpr T least(T a, T b) {
@@ -90,37 +72,4 @@ MULTIPEER_FN uint64_t big_endian(uint64_t x) {
          big_endian(static_cast<uint32_t>(x >> 32));
 }
 
-// The widest load or store of one thread.
-struct alignas(16) Vector {
-  uint64_t low, high;
-};
-
-template <size_t kBytes>
-struct Unsigned;
-template <>
-struct Unsigned<1> {
-  using Type = uint8_t;
-};
-template <>
-struct Unsigned<2> {
-  using Type = uint16_t;
-};
-template <>
-struct Unsigned<4> {
-  using Type = uint32_t;
-};
-template <>
-struct Unsigned<8> {
-  using Type = uint64_t;
-};
-
-// The unsigned integer that is as wide as T.
-template <class T>
-using Bits = typename Unsigned<sizeof(T)>::Type;
-
-}  // namespace detail
-
-// What an atomic does to its word.
-enum class AtomicOp { add, band, bor, bxor, swap };
-
-}  // namespace multipeer
+}  // namespace multipeer::detail
