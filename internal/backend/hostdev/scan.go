@@ -9,7 +9,7 @@ import (
 )
 
 // scanVersion is part of the cache's key. Raise it when export changes what it writes.
-const scanVersion = 2
+const scanVersion = 3
 
 // The preprocessor leaves these words where export has work to do.
 const (
@@ -24,6 +24,9 @@ const (
 // dimensions, and the others are what else stands there.
 var externShared = regexp.MustCompile(`(?:extern(\s[^;{}]*?)` + sharedMarker + `|` + sharedMarker + `\s+extern)(\s[^;{}]*?)(\w+)\s*\[\s*\]([^;{}]*);`)
 
+// alignedShared matches `__shared__ alignas(N)`. C++ wants the alignment before `thread_local`.
+var alignedShared = regexp.MustCompile(sharedMarker + `\s+(alignas\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))`)
+
 // export turns a preprocessed source into plain C++ that lists its kernels.
 func export(text string) (string, error) {
 	var entries []string
@@ -35,6 +38,7 @@ func export(text string) (string, error) {
 		return "", errors.New(`the source defines no kernel; declare each as extern "C" __global__`)
 	}
 	text = externShared.ReplaceAllString(shareLoops(text), "thread_local $1 $2 (&$3)[]$4 = ::multipeer::host::detail::DynamicShared{};")
+	text = alignedShared.ReplaceAllString(text, "$1 "+sharedMarker)
 	return strings.NewReplacer(globalMarker, "", sharedMarker, "thread_local", kernelsMarker, strings.Join(entries, ", ")).Replace(text), nil
 }
 

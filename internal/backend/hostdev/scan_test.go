@@ -30,12 +30,13 @@ func TestFindKernels(t *testing.T) {
 	}
 }
 
-func TestDynamicSharedMemoryIsRewritten(t *testing.T) {
+func TestSharedMemoryIsRewritten(t *testing.T) {
 	const kernel = `extern "C" __global__ void k() {}`
 	for source, want := range map[string]string{
 		"extern __shared__ float a[];":                    "thread_local float (&a)[] =",
 		"__shared__ extern unsigned char b [ ] ;":         "thread_local unsigned char (&b)[] =",
 		"extern __shared__ float rows[][33];":             "float (&rows)[][33] =",
+		"__shared__ alignas(2 * sizeof(T)) T e[f(1)];":    "alignas(2 * sizeof(T)) thread_local T e[f(1)];",
 		"extern int x; __shared__ int c[4];":              "extern int x; thread_local int c[4];",
 		"extern\n# 1 \"f\"\n__shared__ volatile int d[];": "volatile int (&d)[] =",
 	} {
