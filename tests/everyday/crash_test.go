@@ -23,8 +23,9 @@ __device__ int recurse(volatile int* depth) { volatile int next = *depth + 1; re
 KERNEL(wild, reinterpret_cast<int*>(0x1230)[zero] = 1)
 KERNEL(deep, *p = recurse(p))
 KERNEL(divides, *p = 7 / zero)
-KERNEL(asserts, assert(zero))
+KERNEL(asserts, printf("last words\n"); assert(zero))
 KERNEL(traps, __trap())
+KERNEL(prints, __shared__ alignas(512) char bytes[8]; printf("at %zu\n", (size_t(bytes) + zero) % 512))
 KERNEL(fine)
 extern "C" __global__ void meets(unsigned* count, int) {
   for (unsigned round = 1; round < 4; round++) {
@@ -77,10 +78,25 @@ func TestACrashNamesItsKernel(t *testing.T) {
 		cases["divides"] = "divides" + where + "an integer division by zero"
 	}
 	for name, want := range cases {
-		cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
-		cmd.Dir, cmd.Env = t.TempDir(), append(os.Environ(), "CRASH_KERNEL="+name)
-		out, err := cmd.CombinedOutput()
+		out, err := inAProcess(t, name)
 		require.Error(t, err, name)
-		assert.Contains(t, string(out), "multipeer: kernel "+want)
+		assert.Contains(t, out, "multipeer: kernel "+want)
 	}
+}
+
+// inAProcess returns what a process prints that launches the kernel.
+func inAProcess(t *testing.T, name string) (string, error) {
+	cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^TestACrashNamesItsKernel$")
+	cmd.Dir, cmd.Env = t.TempDir(), append(os.Environ(), "CRASH_KERNEL="+name)
+	out, err := cmd.CombinedOutput()
+	return string(out), err
+}
+
+// C holds back what it prints to a pipe, and neither Go's exit nor a crash flushes that.
+func TestWhatAKernelPrintsIsNotLost(t *testing.T) {
+	out, err := inAProcess(t, "prints")
+	require.NoError(t, err, out)
+	assert.Contains(t, out, "at 0\n")
+	out, _ = inAProcess(t, "asserts")
+	assert.Contains(t, out, "last words\n")
 }

@@ -64,6 +64,10 @@ class CrashReporter {
         "multipeer: kernel %.256s crashed in block (%u, %u, %u), thread (%u, %u, %u): %s\n",
         self.kernel_, blockIdx.x, blockIdx.y, blockIdx.z, threadIdx.x, threadIdx.y, threadIdx.z,
         cause);
+    if (ftrylockfile(stdout) == 0) {  // its holder may have crashed too
+      fflush(stdout);
+      funlockfile(stdout);
+    }
     [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line, bytes);
   }
 

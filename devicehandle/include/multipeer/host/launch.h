@@ -113,7 +113,10 @@ inline const char* run(const Grid& grid) {
         error = "cannot start a thread for each block; launch fewer, or raise `ulimit -u`";
       }
     }
-    if (joined == started) return failed.error ? failed.locate(failed.error) : error;
+    if (joined == started) {
+      fflush(stdout);  // for the kernel's printf, since a Go program's exit does not
+      return failed.error ? failed.locate(failed.error) : error;
+    }
     BlockThread& oldest = ring[joined % kResidentBlocks];
     while (!oldest.join()) {
       if (failed.error) failed.report_trouble();
