@@ -67,6 +67,7 @@ func TestRuntime(t *testing.T) {
 		t.Parallel()
 		program := buildRuntimeTest(t, "g++", "-O2")
 		assert.Equal(t, "passed\n", output(t, program))
+		assert.Empty(t, output(t, program, "any_block_makes_room"))
 		assert.Contains(t, firstComplaint(t, program, "endless_turn"),
 			"kernel spinner: one thread keeps the others from running, in block (2, 0, 0), thread (5, 0, 0)")
 		assert.Contains(t, firstComplaint(t, program, "wait_for_failed_block"), "block (1, 0, 0), thread (1, 0, 0); other blocks still run")

@@ -61,11 +61,12 @@ struct alignas(64) BlockThread {
     return located;
   }
 
-  // Returns false if the block has not ended after a while.
-  bool join() const {
+  // Returns false if the block has not ended within that time.
+  bool join(unsigned ms) const {
+    if (ms == 0) return pthread_tryjoin_np(thread, nullptr) == 0;
     timespec until;
     clock_gettime(CLOCK_REALTIME, &until);
-    const uint64_t ns = until.tv_nsec + longest_turn_ms * uint64_t{250'000};
+    const uint64_t ns = until.tv_nsec + ms * uint64_t{1'000'000};
     until.tv_sec += ns / 1'000'000'000;
     until.tv_nsec = ns % 1'000'000'000;
     return pthread_timedjoin_np(thread, nullptr, &until) == 0;
@@ -93,37 +94,71 @@ struct alignas(64) BlockThread {
   }
 };
 
+// The blocks that have started and are yet to be joined, oldest first.
+class RunningBlocks {
+ public:
+  bool empty() const { return first_ == end_; }
+  bool full() const { return end_ - first_ == kResidentBlocks; }
+
+  bool start(const Grid& grid, uint64_t number) {
+    BlockThread& next = at(end_) = {&grid, number, {}, nullptr, {}, false, 0};
+    if (pthread_create(&next.thread, nullptr, BlockThread::main, &next) != 0) return false;
+    end_++;
+    return true;
+  }
+
+  // These return a block that has ended, or null after that time.
+  const BlockThread* join_oldest(unsigned ms) {
+    return at(first_).join(ms) ? &at(first_++) : nullptr;
+  }
+
+  // The ring must be full, so that skipping its oldest block makes that its newest.
+  const BlockThread* join_any(unsigned ms) {
+    for (; ms > 0; ms--) {
+      for (unsigned i = 0; i < kResidentBlocks; i++, first_++, end_++) {
+        if (const BlockThread* ended = join_oldest(i == 0 ? 1 : 0)) return ended;
+      }
+    }
+    return nullptr;
+  }
+
+  void report_trouble() {
+    for (uint64_t i = first_; i < end_; i++) at(i).report_trouble();
+  }
+
+ private:
+  BlockThread& at(uint64_t i) { return ring_[i % kResidentBlocks]; }
+
+  BlockThread ring_[kResidentBlocks];
+  uint64_t first_ = 0, end_ = 0;
+};
+
 // Returns null, or why a block failed. No block starts after that is known.
 inline const char* run(const Grid& grid) {
   uint64_t blocks = uint64_t{grid.size.x} * grid.size.y * grid.size.z;
   uint64_t threads = uint64_t{grid.block.x} * grid.block.y * grid.block.z;
   if (threads < 1 || threads > Block::kMaxThreads) return "a block has from 1 to 1024 threads";
 
-  BlockThread ring[kResidentBlocks];
+  RunningBlocks running;
   BlockThread failed = {};  // the first that has
   const char* error = nullptr;
-  uint64_t started = 0;
-  for (uint64_t joined = 0;; joined++) {
-    while (!error && !failed.error && started < blocks && started - joined < kResidentBlocks) {
-      BlockThread& next =
-          ring[started % kResidentBlocks] = {&grid, started, {}, nullptr, {}, false, 0};
-      if (pthread_create(&next.thread, nullptr, BlockThread::main, &next) == 0) {
-        started++;
-      } else {
+  for (uint64_t started = 0;;) {
+    const bool starts = !error && !failed.error && started < blocks;
+    const unsigned patience = longest_turn_ms / 4 + 1;
+    if (starts && !running.full()) {
+      if (!running.start(grid, started++))
         error = "cannot start a thread for each block; launch fewer, or raise `ulimit -u`";
-      }
-    }
-    if (joined == started) {
-      fflush(stdout);  // for the kernel's printf, since a Go program's exit does not
-      return failed.error ? failed.locate(failed.error) : error;
-    }
-    BlockThread& oldest = ring[joined % kResidentBlocks];
-    while (!oldest.join()) {
+    } else if (running.empty()) {
+      break;
+    } else if (auto* ended = starts ? running.join_any(patience) : running.join_oldest(patience)) {
+      if (!failed.error) failed = *ended;
+    } else {
       if (failed.error) failed.report_trouble();
-      for (uint64_t i = joined; i < started; i++) ring[i % kResidentBlocks].report_trouble();
+      running.report_trouble();
     }
-    if (!failed.error) failed = oldest;
   }
+  fflush(stdout);  // for the kernel's printf, since a Go program's exit does not
+  return failed.error ? failed.locate(failed.error) : error;
 }
 
 template <class Fn>

@@ -94,6 +94,16 @@ void lanes_and_blocks_wait_for_each_other() {
   CHECK(count == kBlocks * kLanes);
 }
 
+// The last block can start only in the place of one that has ended, which the first has not.
+void any_block_makes_room() {
+  std::atomic<unsigned> ended = 0;
+  host::launch(host::kResidentBlocks + 2, 1, 0, [&] {
+    for (uint64_t polls = 0; blockIdx.x == 0 && ended != gridDim.x - 1; polls++) host::yield(polls);
+    ended++;
+  });
+  CHECK(ended == host::kResidentBlocks + 2);
+}
+
 template <class Fn>
 void check_fails(const char* text, dim3 block, Fn fn) {
   const char* error = host::try_launch(2, block, 0, fn);
@@ -165,6 +175,7 @@ void wrong_barrier() {
 int main(int argc, char** argv) {
   if (argc > 1) {
     const std::string name = argv[1];
+    if (name == "any_block_makes_room") any_block_makes_room();
     if (name == "endless_turn") endless_turn();
     if (name == "wait_for_failed_block") wait_for_failed_block();
     if (name == "missing_barrier") missing_barrier();
