@@ -3,6 +3,7 @@
 import re
 import runpy
 import tempfile
+import types
 from pathlib import Path
 
 import pytest
@@ -86,17 +87,57 @@ def test_a_triton_kernels_wait_has_a_deadline(job):
     job(triton_deadline)
 
 
-def test_triton_starts_no_load_ahead_of_a_wait():
+@pytest.fixture
+def compile_for_hopper(monkeypatch):
+    """Compiles as a launch does, with no GPU. The function returns the code of each stage."""
     import triton
     from triton.backends.compiler import GPUTarget
+
+    driver = types.SimpleNamespace(
+        get_current_device=lambda: -1,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+
+    def compile_for(kernel, *args, **options):
+        args = [triton.MockTensor(arg) if isinstance(arg, torch.dtype) else arg for arg in args]
+        return kernel.run(*args, grid=(1,), warmup=True, **options).asm
+
+    return compile_for
+
+
+def test_triton_starts_no_load_ahead_of_a_wait(compile_for_hopper):
     from triton_kernels import multiply_as_they_come
 
-    from multipeer.triton._link import library
-
-    kernel = multiply_as_they_come.fn
-    types = dict(zip(kernel.arg_names, ["*i64", "*i64", "*fp16", "*fp32", "i32"], strict=True))
-    aligned = {(2,): [["tt.divisibility", 16]]}
-    source = triton.compiler.ASTSource(kernel, types, attrs=aligned)
-    options = {"extern_libs": {"multipeer": library()}}
-    code = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ttgir"]
+    args = torch.int64, torch.int64, torch.float16, torch.float32, 5
+    code = compile_for_hopper(multiply_as_they_come, *args)["ttgir"]
     assert re.findall(r"multipeer_wait|tt\.load|async_copy", code) == ["multipeer_wait", "tt.load"]
+
+
+def test_the_copies_of_tensor_descriptors_are_in_order_with_calls(compile_for_hopper):
+    from triton_kernels import double_by_tma
+
+    args = torch.int64, torch.int32, torch.int64, torch.float32
+    code = compile_for_hopper(double_by_tma, *args)["ptx"].partition(".entry")[2]
+    steps = re.findall(r"mp_triton_\w+|async\.global|bulk\.tensor|bulk\.wait_group 0", code)
+    assert steps[steps.index("mp_triton_wait") : steps.index("mp_triton_signal")] == [
+        *("mp_triton_wait", "async.global", "bulk.tensor", "bulk.tensor", "bulk.wait_group 0")
+    ]
+
+
+def test_a_program_must_be_one_block_of_like_warps(compile_for_hopper):
+    from triton_kernels import specialised, wait_in_vain
+
+    with pytest.raises(multipeer.NotSupportedError, match="num_ctas"):
+        compile_for_hopper(wait_in_vain, torch.int64, torch.int64, torch.int32, num_ctas=2)
+    with pytest.raises(multipeer.NotSupportedError, match="warp_specialize"):
+        compile_for_hopper(specialised, torch.float16)
+
+
+def test_a_linked_kernel_keeps_its_other_libraries(compile_for_hopper, tmp_path):
+    from triton_kernels import wait_in_vain
+
+    args, libraries = (torch.int64, torch.int64, torch.int32), {"own": str(tmp_path / "absent.ll")}
+    with pytest.raises(FileNotFoundError, match="absent.ll"):
+        compile_for_hopper(wait_in_vain, *args, extern_libs=libraries)

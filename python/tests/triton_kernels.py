@@ -59,3 +59,23 @@ def multiply_as_they_come(team, flags, tiles, out, count):
         tile = tl.load(tiles + i * 4096 + at)
         total += tl.dot(tile, tile)
     tl.store(out + at, total)
+
+
+@mp.linked
+@triton.jit
+def double_by_tma(team, window, flag, tile):
+    whole = tl.make_tensor_descriptor(tile, [16, 16], [16, 1], [16, 16])
+    mp.wait(team, flag, 1)
+    whole.store([0, 0], whole.load([0, 0]) * 2)
+    mp.signal(team, window, 0, flag, 2)
+
+
+@mp.linked
+@triton.jit
+def specialised(tiles):
+    """Triton gives it more warps than it is asked to."""
+    whole = tl.make_tensor_descriptor(tiles, [128, 1024], [1024, 1], [128, 128])
+    total = tl.zeros((128, 128), tl.float32)
+    for at in tl.range(0, 1024, 128, warp_specialize=True):
+        total = tl.dot(whole.load([0, at]), whole.load([0, 896 - at]).T, total)
+    whole.store([0, 0], total.to(tl.float16))

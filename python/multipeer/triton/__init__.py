@@ -15,7 +15,7 @@ from .. import _abi
 from .._errors import NotSupportedError
 from .._team import Team
 from .._window import Window
-from ._link import call, library
+from ._link import call, linked
 
 __all__ = ["barrier", "flush", "get", "handle", "linked", "put", "signal", "wait"]
 
@@ -33,11 +33,6 @@ def handle(owner: Team | Window) -> Any:
     # The types differ, so that a kernel that swaps the two does not compile.
     dtype = torch.int64 if isinstance(owner, Team) else torch.int32
     return torch.frombuffer(data, dtype=dtype).to(f"cuda:{gpu}")
-
-
-def linked(kernel: Any) -> Any:
-    """Decorates a kernel that makes these calls. It goes right above `triton.jit`."""
-    return triton.heuristics({"extern_libs": lambda _: {"multipeer": library()}})(kernel)
 
 
 @triton.jit
