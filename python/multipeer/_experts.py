@@ -32,6 +32,13 @@ class Routing(NamedTuple):
     """The least capacity that holds this batch."""
 
 
+def _need_rows(role: str, span: Span, count: int, each: int) -> None:
+    """Requires `each` values for each token, in any shape but the transposed one."""
+    need_bytes(role, span, count * each * span.itemsize)
+    if span.shape == (each, count) and each != count and min(each, count) > 1:
+        raise BadArgumentError(f"{role} has shape {span.shape}: give {(count, each)}")
+
+
 class ExpertBatch:
     """The buffers and the calls of one batch of `Experts`.
 
@@ -103,14 +110,14 @@ class ExpertBatch:
         args = _abi.Tokens(rows=rows.ptr, count=count, routed=ids is None, send_only=send_only)
         args.format = args.FP8 if scales is not None else args.CAST_TO_FP8 if fp8 else args.BF16
         args.handle = kept[0].ptr if kept else None
-        for role, array, dtype, nbytes in (
-            ("ids", ids, "int64", 8 * self.top_k),
-            ("weights", weights, "float32", 4 * self.top_k),
-            ("scales", scales, "float32", 4 * (self.hidden // _SCALED)),
+        for role, array, dtype, each in (
+            ("ids", ids, "int64", self.top_k),
+            ("weights", weights, "float32", self.top_k),
+            ("scales", scales, "float32", self.hidden // _SCALED),
         ):
             if array is not None:
                 spans.append(memory.input(role, array, dtype))
-                need_bytes(role, spans[-1], count * nbytes)
+                _need_rows(role, spans[-1], count, each)
                 setattr(args, role, spans[-1].ptr)
         self._call(lib.mp_experts_dispatch_with, args, stream, spans)
         if not kept:
@@ -141,7 +148,7 @@ class ExpertBatch:
         args.handle, spans = kept[0].ptr if kept else None, [to, *kept]
         if weights is not None:
             spans.append(memory.output("weights", weights, "float32"))
-            need_bytes("weights", spans[-1], 4 * count * self.top_k)
+            _need_rows("weights", spans[-1], count, self.top_k)
             args.weights = spans[-1].ptr or self.rows.ptr  # an empty array may have no address
         self._call(lib.mp_experts_combine_with, args, stream, spans)
 

@@ -281,3 +281,6 @@ def test_experts_refuse_what_does_not_fit():
         assert layer.routing().status is multipeer.Status.BAD_ARGUMENT
         with pytest.raises(ValueError, match="dst has 48 bytes"):
             layer.combine(out)
+        layer = multipeer.Experts(comm, experts=2, top_k=2, hidden=8, tokens=4)
+        with pytest.raises(ValueError, match=r"ids has shape \(2, 4\): give \(4, 2\)"):
+            layer.dispatch(tokens, np.zeros((2, 4), "int64"), np.ones((4, 2), "float32"))

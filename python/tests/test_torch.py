@@ -210,7 +210,9 @@ def expert_gradients(t):
             sent = autograd.dispatch(layer, y, chosen, shares, fp8=fp8)
             parts = zip(sent.rows.split(sent.sizes), layer.local, strict=True)
             y = autograd.combine(torch.cat([(x * got[2][e]).sin() for x, e in parts]), sent)
-        (y * target[own]).sum().backward()
+        # The gradient of a part of a cat starts where the part does, at any address.
+        joined = torch.cat([y.new_zeros(1), y.flatten()])
+        (joined[1:].view_as(y) * target[own]).sum().backward()
         here = list(layer.local)
         for what, ours, theirs in (
             ("sums", y, x[own]),

@@ -18,6 +18,12 @@ from .._status import Status
 from .._window import Window
 
 
+def _plain(tensor: Tensor) -> Tensor:
+    """Returns a tensor that a dispatch can read. A view, such as a gradient, may start anywhere."""
+    tensor = tensor.detach().contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
 @dataclass(frozen=True)
 class _Route:
     """A routing that is kept, and the moves of rows along it."""
@@ -88,7 +94,7 @@ class _Combine(torch.autograd.Function):  # type: ignore[misc]
     @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, of_sums: Tensor) -> Any:
         route, (outputs, row_weights) = ctx.route, ctx.saved_tensors
-        route.layer.dispatch(of_sums.contiguous(), handle=route.handle)
+        route.layer.dispatch(_plain(of_sums), handle=route.handle)
         rows = route.take().float()
         return (rows * row_weights[:, None]).bfloat16(), (rows * outputs).sum(1), None
 
@@ -101,8 +107,7 @@ def dispatch(
     With `fp8` they travel in FP8, and are widened again. Their gradient ignores that rounding.
     """
     handle = torch.empty(layer.handle_bytes, dtype=torch.uint8, device=tokens.device)
-    given = (tensor.detach().contiguous() for tensor in (tokens, ids, weights))
-    layer.dispatch(*given, fp8=fp8, handle=handle)
+    layer.dispatch(_plain(tokens), _plain(ids), _plain(weights), fp8=fp8, handle=handle)
     routing = layer.routing()
     if routing.status != Status.OK:
         raise BadArgumentError(f"the batch cannot be routed: {routing}")
