@@ -70,10 +70,14 @@ MULTIPEER_FN WordUpdate signal_update(const Link& link, Signal signal) {
           signal.value, signal.adds};
 }
 
+// Adds to a mapped word or sets it, with release order.
+MULTIPEER_FN void raise_word(uint64_t* word, bool adds, uint64_t value) {
+  if (adds) return add_release(word, value);
+  store_release(word, value);
+}
+
 MULTIPEER_FN void raise_atomically(const Link& link, Signal signal) {
-  uint64_t* word = link.shape.signal(link.entry.outbox, signal.slot);
-  if (signal.adds) return add_release(word, signal.value);
-  store_release(word, signal.value);
+  raise_word(link.shape.signal(link.entry.outbox, signal.slot), signal.adds, signal.value);
 }
 
 // Raises a signal on a mapped link. The group must have passed a barrier, which orders all its

@@ -76,8 +76,7 @@ MULTIPEER_FN uint64_t* mapped(const SetSignal& call) {
 }
 
 MULTIPEER_FN void raise(uint64_t* word, const SetSignal& call) {
-  if (call.op == NVSHMEM_SIGNAL_ADD) return detail::add_release(word, call.value);
-  detail::store_release(word, call.value);
+  detail::raise_word(word, call.op == NVSHMEM_SIGNAL_ADD, call.value);
 }
 
 MULTIPEER_FN uint64_t perform(const Thread& thread, const SetSignal& call) {
