@@ -54,6 +54,7 @@ go_library(
     embedsrcs = [
         "include/multipeer.h",
         "include/multipeer_collective.h",
+        "include/multipeer_stream.h",
     ],
     importpath = "github.com/multipeer/multipeer/capi",
     visibility = ["//visibility:private"],

@@ -21,6 +21,8 @@ var (
 	_ string
 	//go:embed include/multipeer_collective.h
 	_ string
+	//go:embed include/multipeer_stream.h
+	_ string
 )
 
 // A codedError is an error that knows its result.
