@@ -107,23 +107,16 @@ def compile_for_hopper(monkeypatch):
     return compile_for
 
 
-def test_triton_starts_no_load_ahead_of_a_wait(compile_for_hopper):
+def test_no_load_starts_ahead_of_a_call_and_no_store_ends_after_it(compile_for_hopper):
     from triton_kernels import multiply_as_they_come
 
     args = torch.int64, torch.int64, torch.float16, torch.float32, 5
-    code = compile_for_hopper(multiply_as_they_come, *args)["ttgir"]
-    assert re.findall(r"multipeer_wait|tt\.load|async_copy", code) == ["multipeer_wait", "tt.load"]
-
-
-def test_the_copies_of_tensor_descriptors_are_in_order_with_calls(compile_for_hopper):
-    from triton_kernels import double_by_tma
-
-    args = torch.int64, torch.int32, torch.int64, torch.float32
-    code = compile_for_hopper(double_by_tma, *args)["ptx"].partition(".entry")[2]
-    steps = re.findall(r"mp_triton_\w+|async\.global|bulk\.tensor|bulk\.wait_group 0", code)
-    assert steps[steps.index("mp_triton_wait") : steps.index("mp_triton_signal")] == [
-        *("mp_triton_wait", "async.global", "bulk.tensor", "bulk.tensor", "bulk.wait_group 0")
-    ]
+    code = compile_for_hopper(multiply_as_they_come, *args)
+    loads = re.findall(r"multipeer_wait|tt\.load|async_copy", code["ttgir"])
+    assert loads == ["multipeer_wait", "tt.load"]
+    kernel = code["ptx"].partition(".entry")[2]
+    steps = re.findall(r"mp_triton_\w+|async\.global|bulk\.tensor|bulk\.wait_group 0", kernel)
+    assert steps[-4:] == ["bulk.tensor", "bulk.wait_group 0", "mp_triton_barrier", "async.global"]
 
 
 def test_a_program_must_be_one_block_of_like_warps(compile_for_hopper):

@@ -58,16 +58,8 @@ def multiply_as_they_come(team, flags, tiles, out, count):
         mp.wait(team, flags + i, 1)
         tile = tl.load(tiles + i * 4096 + at)
         total += tl.dot(tile, tile)
-    tl.store(out + at, total)
-
-
-@mp.linked
-@triton.jit
-def double_by_tma(team, window, flag, tile):
-    whole = tl.make_tensor_descriptor(tile, [16, 16], [16, 1], [16, 16])
-    mp.wait(team, flag, 1)
-    whole.store([0, 0], whole.load([0, 0]) * 2)
-    mp.signal(team, window, 0, flag, 2)
+    tl.make_tensor_descriptor(out, [64, 64], [64, 1], [64, 64]).store([0, 0], total)
+    mp.barrier(team)
 
 
 @mp.linked
