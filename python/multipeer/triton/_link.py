@@ -40,6 +40,8 @@ def library() -> str:
     text = "".join(f'module asm "{line}"\n' for line in lines)
     for name, parameters in dict(_FUNCTION.findall(ptx)).items():
         text += _wrapper(name, parameters.count(".param"))
+    # Triton's key for a kernel covers its libraries, but not what `call` adds.
+    text += f"; {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}\n"
     cache = get_cache_manager(hashlib.sha256(text.encode()).hexdigest())
     path: str = cache.get_file("multipeer.ll") or cache.put(text, "multipeer.ll", binary=False)
     return path
