@@ -17,7 +17,7 @@ func TestNVSHMEMOrdersPutsToAMappedPE(t *testing.T) {
 
 	for _, way := range []string{"fence", "quiet", "set", "add"} {
 		output, err := run(way)
-		assert.NoError(t, err, "%s: %s", way, output)
+		require.NoError(t, err, "%s: %s", way, output)
 	}
 	output, _ := run("unordered")
 	assert.Contains(t, output, "ThreadSanitizer: data race")
