@@ -60,6 +60,18 @@ func TestFactsAsPeopleSaveThem(t *testing.T) {
 	}
 }
 
+// Release 0.1 wrote the sample, with every field that it had.
+func TestFactsOfTheFirstReleaseOpenWhole(t *testing.T) {
+	text := sample(t, "facts-0.1.json")
+	facts, warnings, err := ReadFacts(strings.NewReader(text))
+	require.NoError(t, err)
+	assert.Empty(t, warnings)
+
+	var saved strings.Builder
+	require.NoError(t, WriteFacts(&saved, facts))
+	assert.JSONEq(t, text, saved.String())
+}
+
 func TestANullCliqueIsReadAsZeroAndNeverWritten(t *testing.T) {
 	text := jobOf("'host': 'a', 'gpu': 'g'"+strings.Replace(inFabric("1", 7), "7", "null", 1), "'host': 'b', 'gpu': 'h'")
 	require.Contains(t, text, `"clique": null`)
