@@ -28,7 +28,7 @@ func (a *app) reportCommand() *cobra.Command {
 			"It compares each pair's rate with what its hardware allows, and names slow pairs and the likely cause.\n" +
 			"Rank 0 writes NAME.txt and NAME.json, even if the job fails. They hold no secret. Under a launcher this\n" +
 			"process is one rank; otherwise it starts the ranks on this machine.",
-		Example: "  srun -N 4 --ntasks-per-node 8 multipeer report\n  multipeer report -n 8 --for 10m --output overnight",
+		Example: "  srun -N 4 --ntasks-per-node 8 --gpus-per-node 8 multipeer report\n  multipeer report -n 8 --for 10m --output overnight",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			options.For, options.Strict = flags.duration, flags.strict

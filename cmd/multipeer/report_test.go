@@ -13,7 +13,10 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/multipeer/multipeer/cmd/multipeer/internal/doctor"
 	"github.com/multipeer/multipeer/cmd/multipeer/internal/report"
+	"github.com/multipeer/multipeer/cmd/multipeer/internal/ui"
+	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/litmus"
 )
 
@@ -55,6 +58,20 @@ func TestReportCoversEachKindOfLink(t *testing.T) {
 	}
 	assert.Equal(t, "pingpong shm, put shm, get shm, pingpong ip, put ip, get ip, barrier ip, allreduce ip, alltoall ip", strings.Join(curves, ", "))
 	assert.Regexp(t, `(?s)4 ranks on 2 hosts.*\ntcp over ip +8 .*\ntcp over ip +put_signal +8 +16 +0 +ok\n.*\nget: rank .*\nok: no wrong or stale data`, text)
+}
+
+func TestReportNamesTheRanksThatHadNoGPU(t *testing.T) {
+	text := func(kinds ...device.Kind) string {
+		r := &report.Report{OK: true, Hosts: []report.Host{{Doctor: &doctor.Report{}}}}
+		for _, kind := range kinds {
+			r.Ranks = append(r.Ranks, report.Rank{Device: kind})
+		}
+		var out strings.Builder
+		printReport(ui.New(&out), r)
+		return out.String()
+	}
+	assert.Regexp(t, `(?s)4 ranks on 1 host,.*\nNo GPU was tested for 3 ranks \(0,2-3\), `, text(device.Host, device.CUDA, device.Host, device.Host))
+	assert.NotContains(t, text(device.CUDA, device.CUDA), "No GPU")
 }
 
 func TestAFailedJobStillGetsAReport(t *testing.T) {

@@ -9,8 +9,10 @@ import (
 	"time"
 
 	"github.com/multipeer/multipeer/cmd/multipeer/internal/bench"
+	"github.com/multipeer/multipeer/cmd/multipeer/internal/planview"
 	"github.com/multipeer/multipeer/cmd/multipeer/internal/report"
 	"github.com/multipeer/multipeer/cmd/multipeer/internal/ui"
+	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/litmus"
 )
 
@@ -20,7 +22,7 @@ const shownPairs = 8
 func printReport(p *ui.Printer, r *report.Report) {
 	p.Linef(ui.Bold, "multipeer %s, %s", r.Version, r.Started.Format(time.RFC3339))
 	if r.Ranks != nil {
-		p.Linef(ui.Plain, "%d ranks on %d hosts, started by %s", len(r.Ranks), len(r.Hosts), r.Launcher)
+		p.Linef(ui.Plain, "%s on %s, started by %s", ui.Count(len(r.Ranks), "rank"), ui.Count(len(r.Hosts), "host"), r.Launcher)
 	}
 	for _, name := range slices.Sorted(maps.Keys(r.Variables)) {
 		p.Linef(ui.Dim, "%s=%s", name, r.Variables[name])
@@ -33,6 +35,7 @@ func printReport(p *ui.Printer, r *report.Report) {
 	}
 	printHosts(p, r)
 	p.Blank()
+	printRanksWithoutGPU(p, r)
 	if r.OK {
 		slow := 0
 		for _, link := range r.Links {
@@ -44,6 +47,20 @@ func printReport(p *ui.Printer, r *report.Report) {
 	p.Linef(ui.Bad, "FAILED%s:", optionalText(" in %s", r.Stopped))
 	for line := range strings.Lines(r.Error) {
 		p.Linef(ui.Bad, "  %s", strings.TrimSpace(line))
+	}
+}
+
+// printRanksWithoutGPU keeps a job that was given no GPUs from passing as a test of them.
+func printRanksWithoutGPU(p *ui.Printer, r *report.Report) {
+	var ranks []int
+	for rank, described := range r.Ranks {
+		if described.Device == device.Host {
+			ranks = append(ranks, rank)
+		}
+	}
+	if ranks != nil {
+		p.Linef(ui.Warn, "No GPU was tested for %s (%s), whose kernels ran on CPUs.", ui.Count(len(ranks), "rank"), planview.Ranges(ranks))
+		p.Linef(ui.Plain, "To test GPUs, ask the scheduler for them, as with srun --gpus-per-node, and give --device cuda.")
 	}
 }
 

@@ -11,6 +11,7 @@ go_library(
     importpath = "github.com/multipeer/multipeer/cmd/multipeer/internal/diagram",
     visibility = ["//:__subpackages__"],
     deps = [
+        "//cmd/multipeer/internal/ui",
         "//internal/errmsg",
         "//topology",
         "@com_github_charmbracelet_x_ansi//:ansi",

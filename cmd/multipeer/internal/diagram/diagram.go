@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/multipeer/multipeer/cmd/multipeer/internal/ui"
 	"github.com/multipeer/multipeer/internal/errmsg"
 	"github.com/multipeer/multipeer/topology"
 )
@@ -73,13 +74,7 @@ func SVG(m *topology.Machine) []byte {
 
 // Summary describes a machine in a line.
 func Summary(m *topology.Machine) string {
-	count := func(n int, thing string) string {
-		if n != 1 {
-			thing += "s"
-		}
-		return fmt.Sprint(n, " ", thing)
-	}
-	parts := []string{count(len(m.GPUs), "GPU"), count(len(m.NICs), "NIC")}
+	parts := []string{ui.Count(len(m.GPUs), "GPU"), ui.Count(len(m.NICs), "NIC")}
 	pairs := len(m.GPUs) * (len(m.GPUs) - 1) / 2
 	switch linked := len(linkedPairs(m)); {
 	case m.NVLinkFullMesh:

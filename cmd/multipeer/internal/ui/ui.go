@@ -111,3 +111,11 @@ func (p *Printer) paint(style Style, s string) string {
 	}
 	return "\x1b[" + string(style) + "m" + s + "\x1b[0m"
 }
+
+// Count writes a number of things, as "1 host" or "2 hosts".
+func Count(n int, thing string) string {
+	if n != 1 {
+		thing += "s"
+	}
+	return fmt.Sprint(n, " ", thing)
+}
