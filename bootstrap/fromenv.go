@@ -12,7 +12,7 @@ import (
 // ErrNoLauncher is the error of [FromEnv] in a process that no launcher started. Under a launcher that does not
 // tell enough to meet, the error is another, so a program may run alone when it gets this one.
 var ErrNoLauncher = errors.New("this process is not a rank of a job: start it with multipeer run, mpirun, srun or torchrun, " +
-	"or set MULTIPEER_RANK, MULTIPEER_SIZE and MULTIPEER_ADDR")
+	"or set MULTIPEER_RANK, MULTIPEER_SIZE and MULTIPEER_ADDR; to run it alone, set MULTIPEER_SIZE=1")
 
 var starts = map[env.Launcher]func(context.Context, env.Start) (*connected, error){
 	env.ByHand:    startByHand,

@@ -118,6 +118,7 @@ func TestWrongUsage(t *testing.T) {
 		"check extra":                         `"extra"`,
 		"check --jsno":                        "unknown flag",
 		"check -n 0":                          "from 1 to 1024",
+		"run -np 2 true":                      "as -n N, not -np",
 		"check -n two":                        `"two"`,
 		"check --hosts 3":                     "4 ranks into 3 equal hosts",
 		"check --device tpu":                  `--device "tpu"`,

@@ -30,7 +30,7 @@ func (a *app) planCommand() *cobra.Command {
 			plan, err := readInput(cmd.Context(), a.stdin, args[0], func(r io.Reader) (*topology.Plan, error) {
 				facts, warnings, err := topology.ReadFacts(r)
 				if err != nil {
-					return nil, err
+					return nil, fmt.Errorf("%w\nplan reads the facts that check, bench and report write with --save-facts", err)
 				}
 				a.warnAll(warnings)
 				return topology.NewPlan(facts)

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"runtime/debug"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -44,6 +45,12 @@ func (a *app) rootCommand() *cobra.Command {
 	root.PersistentFlags().Lookup(launchedFlag).Hidden = true
 	root.AddCommand(a.checkCommand(), a.benchCommand(), a.reportCommand(), a.runCommand(), a.waitsCommand())
 	root.AddCommand(a.topoCommand(), a.planCommand(), a.doctorCommand(), variablesTopic())
+	root.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
+		if slices.Contains(a.args, "-np") { // mpirun's spelling reads as -n with the value "p"
+			return errors.Join(err, errors.New("give the number of ranks as -n N, not -np"))
+		}
+		return err
+	})
 	addCompletions(root)
 	return root
 }

@@ -91,6 +91,7 @@ func TestUnreadableTopologyInput(t *testing.T) {
 	for want, args := range map[string][]string{
 		"standard input: found neither": {"topo", "-", "--json"},
 		"not valid JSON":                {"plan", "-", "--json"},
+		"with --save-facts":             {"plan", topologySamples + "eight-gpus.txt"},
 		"no such file":                  {"topo", "absent.txt"},
 		"is a directory":                {"plan", "."},
 		"--rank 4":                      {"plan", topologySamples + "job.json", "--rank", "4"},
