@@ -11,6 +11,10 @@ command -v go >/dev/null || {
   echo "$0: Go is needed to build the library: see https://go.dev/doc/install" >&2
   exit 1
 }
+command -v "${CXX:-g++}" >/dev/null || {
+  echo "$0: ${CXX:-g++} is needed to build the library: install it, or name another C++ compiler in CXX" >&2
+  exit 1
+}
 mkdir -p "$1"
 prefix=$(realpath "$1")
 cd "$(dirname "$(realpath "$0")")"

@@ -25,7 +25,8 @@ class BuildWithLibrary(build_py):  # type: ignore[misc]
         super().run()
         prefix = Path("." if self.editable_mode else self.build_lib, "multipeer/native")
         shutil.rmtree(prefix, ignore_errors=True)
-        subprocess.run(["bash", REPOSITORY / "capi/install.sh", prefix], check=True)
+        if subprocess.call(["bash", REPOSITORY / "capi/install.sh", prefix]) != 0:
+            raise SystemExit("multipeer's library was not built, for the reason above")
         shutil.copy(REPOSITORY / "LICENSE", prefix)
         shutil.rmtree(prefix / "lib/multipeer/nvshmem")  # it is for building programs
         for link in filter(Path.is_symlink, list(prefix.glob("lib/**/*"))):
