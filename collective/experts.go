@@ -170,5 +170,7 @@ func (e *Experts) Close(ctx context.Context) error {
 	if e.closed.Swap(true) || e.window == nil {
 		return nil
 	}
-	return e.window.Free(ctx)
+	err := e.window.Free(ctx)
+	e.closed.Store(err == nil) // a refusal, as for an array that is left, changes nothing
+	return err
 }

@@ -237,6 +237,9 @@ def test_experts(transport):
         scale = (weights * (ids + 1)).sum(axis=1, keepdims=True)
         assert (from_bfloat16(sums) == values[:count] * scale).all()
 
+        with pytest.raises(multipeer.Error, match="still retained"):
+            layer.close()
+        layer.dispatch(bfloat16(values)[:count], ids, weights)  # the refusal has changed nothing
         del offsets, rows, received, outputs
         layer.close()
         return layer.local
