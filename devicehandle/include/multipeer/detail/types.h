@@ -1,6 +1,12 @@
 // Plain types. It declares no function, so a file that has only host code can include it too.
 #pragma once
 
+#if __cplusplus < 201703L
+#error "multipeer needs C++17: build with -std=c++17"
+#elif defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#error "multipeer needs sm_80 or later: give nvcc -arch, or set CMAKE_CUDA_ARCHITECTURES"
+#endif
+
 namespace multipeer {
 
 // The types that <stdint.h> gives these names on 64-bit Linux.
