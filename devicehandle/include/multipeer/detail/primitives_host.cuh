@@ -171,16 +171,23 @@ inline void release_to_register(uint64_t* p, uint64_t value) {
   __atomic_store_n(p, value, __ATOMIC_SEQ_CST);  // which leaves the CPU's store buffer at once
 }
 
-inline bool warp_barrier(unsigned /*threads*/, bool vote = true) {
-  return host::warp_barrier(vote);
+// A barrier lets threads go that have returned, as on a GPU. But their share of a copy would then
+// be left out with no sign.
+inline bool after_whole_group(unsigned threads, bool all) {
+  host::detail::Block::current().require_arrivals(threads);
+  return all;
+}
+
+inline bool warp_barrier(unsigned threads, bool vote = true) {
+  return after_whole_group(threads, host::warp_barrier(vote));
 }
 
 inline bool named_barrier(unsigned id, unsigned threads, bool vote = true) {
-  return host::barrier(id, threads, vote);
+  return after_whole_group(threads, host::barrier(id, threads, vote));
 }
 
 inline bool block_barrier(unsigned threads, bool vote = true) {
-  return host::barrier(0, threads, vote);
+  return named_barrier(0, threads, vote);
 }
 
 // A block's threads take turns, so none has company.

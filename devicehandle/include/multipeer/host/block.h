@@ -83,6 +83,12 @@ class Block {
   // How many threads voted true at the caller's last barrier.
   MULTIPEER_HOST_UNTRACED unsigned true_votes() const { return running_->true_votes; }
 
+  // Fails the block if fewer threads than these have come to the caller's last barrier.
+  MULTIPEER_HOST_UNTRACED void require_arrivals(unsigned threads) {
+    if (running_->arrivals < threads)
+      fail("some threads of a group have returned, and so left out a call that the others make");
+  }
+
   MULTIPEER_HOST_UNTRACED unsigned lane() const { return fiber_number() % warpSize; }
 
   MULTIPEER_HOST_UNTRACED bool warp_barrier(bool vote) {
@@ -190,7 +196,7 @@ class Block {
     unsigned uncounted_polls;
     bool polled;    // whether it has polled since its last barrier
     bool all_true;  // the result of that barrier's vote
-    unsigned true_votes;
+    unsigned true_votes, arrivals;
     unsigned mask;  // these three are for meet and lanes_at
     uint64_t value;
     Gathered* gathered;
@@ -289,6 +295,7 @@ class Block {
     self->polled = false;
     if (++b.arrived >= expected) {
       self->true_votes = b.true_votes;
+      self->arrivals = b.arrived;
       self->all_true = open(b);
     } else {
       b.waiting.push(self);
@@ -303,6 +310,7 @@ class Block {
     while (Fiber* fiber = b.waiting.pop()) {
       fiber->all_true = all_true;
       fiber->true_votes = b.true_votes;
+      fiber->arrivals = b.arrived;
       ready_.push(fiber);
     }
     worked_ |= !b.polled;  // a barrier among fibers that poll is part of their wait

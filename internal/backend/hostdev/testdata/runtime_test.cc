@@ -2,6 +2,7 @@
 #include <multipeer/host/runtime.h>
 
 #include <atomic>
+#include <multipeer/group.cuh>
 #include <string>
 
 namespace host = multipeer::host;
@@ -120,6 +121,12 @@ void mistakes_are_reported() {
     if (threadIdx.x / 2 == 16) __syncwarp(threadIdx.x % 2 ? 3 : 7);
   });
   CHECK(!host::try_launch(1, 16, 0, [] { __syncwarp(0xffff); }));
+  check_fails("left out a call", 64, [] {
+    if (threadIdx.x == 0) multipeer::this_block().sync();
+  });
+  check_fails("left out a call", 64, [] {
+    if (threadIdx.x != 40) multipeer::this_warp().sync();
+  });
   check_fails("overflowed", 2, [] {
     volatile char big[140 << 10];
     for (volatile char& c : big) c = 1;
