@@ -65,7 +65,8 @@ func (c *Communicator) plan(s *device.Stream, work task, dst, src Place, how cho
 		how.quick = work.Bytes != 0 && (dst.ptr()|src.ptr()|device.Ptr(work.Bytes))%8 == 0
 		threads = roundUp(how.share/8, 32)
 	}
-	l := launch{threads: threads, early: how.quick, kernel: c.kernels.forTask(&work, how), blocks: how.blocks, args: []any{argOf(&work)}, windows: windowsOf(dst, src)}
+	early := how.quick && c.model.domains == 1 // across domains a kernel never lets the next one start
+	l := launch{threads: threads, early: early, kernel: c.kernels.forTask(&work, how), blocks: how.blocks, args: []any{argOf(&work)}, windows: windowsOf(dst, src)}
 	if work.Scale != 0 {
 		l.addresses = []device.Ptr{work.Scale}
 	}
