@@ -8,10 +8,12 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"runtime/pprof"
 	"sync"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/multipeer/multipeer/bootstrap"
@@ -185,7 +187,9 @@ func (r *Rank) New(config transport.Config) *transport.MultiPeerTransport {
 		if stop(); r.Failed() {
 			t.Abort(errors.New("its test failed"))
 		}
-		require.NoError(r, t.Close())
+		if !assert.NoError(r, t.Close()) {
+			_ = pprof.Lookup("goroutine").WriteTo(r.Output(), 1) // which shows where a release is stuck
+		}
 	})
 	return t
 }
