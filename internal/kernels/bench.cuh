@@ -88,7 +88,7 @@ MULTIPEER_BENCH_KERNEL(mp_pingpong_putsignal, 512) {
   const Range part = block.share(bytes);
   const uint32_t slot = 2 * block.id() + 1;
   uint64_t received = 0;  // the two ranks' counts are equal between launches
-  if (!results[block.id()].ok(peer.read(slot, received)) ||
+  if (!block.all(results[block.id()].ok(peer.read(slot, received))) ||
       !results[block.id()].ok(meet(block, peer)))
     return;
   uint64_t sent = received;
