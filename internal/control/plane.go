@@ -28,7 +28,7 @@ import (
 const (
 	// faultGrace is the time that the news of a fault is given to cross the mesh.
 	faultGrace = 250 * time.Millisecond
-	// silenceGrace is that for a rank that has been silent for a whole timeout: its neighbours must first check on its host.
+	// silenceGrace is that for a rank that has been silent for a whole timeout and a tick: its neighbours must first check on its host.
 	silenceGrace = livenessTimeout + hostCheckLimit + faultGrace
 )
 

@@ -151,7 +151,7 @@ func (s *treeStep) consult(ctx context.Context, up report) report {
 	if err != nil {
 		grace := faultGrace
 		if errors.Is(err, errUnreachable) || errors.Is(err, context.DeadlineExceeded) {
-			grace = silenceGrace // the parent's host may be lost
+			grace = tickOf(p.timeout) + silenceGrace // the parent's host may be lost
 		}
 		if p.awaitNews(s.working, grace); isGone(err) {
 			return report{Failure: s.left(s.parent)}
