@@ -119,6 +119,14 @@ func mp_transport_abort(t C.mp_transport, reason *C.const_char) C.mp_result {
 	})
 }
 
+//export mp_transport_hurry
+func mp_transport_hurry(t C.mp_transport) C.mp_result {
+	return guard(func() error {
+		transports.get(t).Hurry()
+		return nil
+	})
+}
+
 //export mp_transport_shrink
 func mp_transport_shrink(ctx C.mp_context, t C.mp_transport, atLeast C.int, out *C.mp_transport, survivors *C.int) C.mp_result {
 	return guardWait(ctx, func(ctx context.Context) error {

@@ -23,8 +23,8 @@ const maxCloseTimeout = 10 * time.Second
 // Close first makes the waits of this rank's kernels fail, and frees nothing until all kernels that were
 // launched through the device have ended. If they take longer than ten seconds, or than Config.Timeout if that
 // is less, Close returns an error and the release goes on in the background. Close may be called again, and then
-// waits again. An outage of the network does not count against that limit: while the job has not failed, Close waits
-// up to Config.Timeout for the rank's data and its farewell to get through.
+// waits again. While the job has not failed, a network peer that is cut off or stopped does not count against that
+// limit: the rank's data and its farewell each get Config.Timeout to arrive. See [MultiPeerTransport.Hurry].
 //
 // In two cases it waits up to half that time for all ranks to close. One is that a buffer is still registered,
 // which the caller may free next. The other is that the job has network peers or a multicast object, through
@@ -61,6 +61,10 @@ func (t *MultiPeerTransport) Close() error {
 	return t.closeErr
 }
 
+// Hurry makes Close, now or later, keep to its ten seconds whatever the network does. After an outage the peers may then
+// take this rank for dead. Abort does the same.
+func (t *MultiPeerTransport) Hurry() { t.job.Plane.Hurry() }
+
 // release works on a transport at any point of its set-up, and goes on past errors. It first stops all that uses
 // the rank's memory: the host's calls, the kernels, the networks and the peers. Then it frees the memory.
 func (t *MultiPeerTransport) release(timeout time.Duration) error {
@@ -84,7 +88,7 @@ func (t *MultiPeerTransport) release(timeout time.Duration) error {
 	}
 	// After a failure the peers' kernels stop anyway, and a dead peer's memory may be gone.
 	if v := t.view.Load(); v != nil && v.exchanged && t.job.Plane.Err() == nil {
-		t.releasing.excused(func() { errs = append(errs, t.deliverQueued()) })
+		t.releasing.excuse(t.job.Plane.Patience(), func() { errs = append(errs, t.deliverQueued()) })
 		if t.job.Plane.Err() == nil {
 			errs = append(errs, t.links.MarkDeparted(), t.spaces.markDeparted())
 		}
@@ -166,7 +170,7 @@ func (t *MultiPeerTransport) deliverQueued() error {
 // the rank's memory may be freed.
 func (t *MultiPeerTransport) leaveJob() (mayFree bool) {
 	plane := t.job.Plane
-	defer t.releasing.excused(func() { _ = plane.Close() }) // which is always nil
+	defer t.releasing.excuse(plane.Patience(), t.sayFarewell)
 	if t.mapper == nil {
 		return true
 	}
@@ -187,4 +191,16 @@ func (t *MultiPeerTransport) leaveJob() (mayFree bool) {
 		plane.AwaitStopped(time.Until(deadline), teamPeers)
 	}
 	return all || !rankUsesIPC
+}
+
+// sayFarewell closes the control plane. If that has met an outage, the networks need their own time to come back, since
+// they carry this rank's last answers.
+func (t *MultiPeerTransport) sayFarewell() {
+	plane := t.job.Plane
+	_ = plane.Close() // which is always nil
+	if plane.SatOutAnOutage() && t.links != nil {
+		ctx, cancel := context.WithTimeout(plane.Patience(), t.config.Timeout/2)
+		defer cancel()
+		t.links.AwaitRepairs(ctx)
+	}
 }

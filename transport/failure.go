@@ -34,11 +34,13 @@ var holdGracePeriod = time.Second
 type Fault = control.Fault
 
 // Abort fails the transport on all ranks, with this rank at fault for the given reason. Kernels that wait
-// return with a status, and later calls write nothing. It does nothing if the transport has failed or is closed.
+// return with a status, and later calls write nothing. If the transport has failed or is closed, it only
+// does what [MultiPeerTransport.Hurry] does.
 func (t *MultiPeerTransport) Abort(reason error) {
 	if reason == nil {
 		reason = errors.New("aborted, with no reason given")
 	}
+	t.Hurry()
 	t.health.Abort(reason)
 }
 

@@ -2,21 +2,22 @@ package transport
 
 import (
 	"cmp"
+	"context"
+	"sync"
 	"sync/atomic"
 	"time"
 )
 
 // releaseProgress tells Close how far the release has come, which runs on a goroutine of its own.
 type releaseProgress struct {
-	done    chan struct{}
-	step    atomic.Value       // a string: see waitsFor
-	excuses chan time.Duration // holds the sum of the excused steps, except during one
+	done       chan struct{}
+	step       atomic.Value  // a string: see waitsFor
+	excusing   chan struct{} // full during an excused step
+	excusedFor atomic.Int64  // the time of those that have ended
 }
 
 func newReleaseProgress() *releaseProgress {
-	p := &releaseProgress{done: make(chan struct{}), excuses: make(chan time.Duration, 1)}
-	p.excuses <- 0
-	return p
+	return &releaseProgress{done: make(chan struct{}), excusing: make(chan struct{}, 1)}
 }
 
 // waitsFor says what a release that has not ended is waiting for.
@@ -25,25 +26,32 @@ func (p *releaseProgress) waitsFor() string {
 	return cmp.Or(step, "kernels still run on its device")
 }
 
-// excused runs a step that an outage of the network may prolong, and that has a deadline of its own.
-func (p *releaseProgress) excused(step func()) {
-	sum, start := <-p.excuses, time.Now()
+// excuse runs a step that an outage of the network may prolong, and that has a deadline of its own. It is excused
+// until patience ends.
+func (p *releaseProgress) excuse(patience context.Context, step func()) {
+	p.excusing <- struct{}{}
+	start := time.Now()
+	end := sync.OnceFunc(func() {
+		p.excusedFor.Add(int64(time.Since(start)))
+		<-p.excusing
+	})
+	defer end()
+	defer context.AfterFunc(patience, end)()
 	step()
-	p.excuses <- sum + time.Since(start)
 }
 
 // await reports whether the release ends within the limit, against which excused steps do not count.
 func (p *releaseProgress) await(limit time.Duration) bool {
-	start := time.Now()
+	start, before := time.Now(), p.excusedFor.Load()
 	for allowed := limit; time.Since(start) < allowed; {
 		select {
 		case <-p.done:
 			return true
 		case <-time.After(allowed - time.Since(start)):
 		}
-		sum := <-p.excuses
-		p.excuses <- sum
-		allowed = limit + sum
+		p.excusing <- struct{}{}
+		allowed = limit + time.Duration(p.excusedFor.Load()-before)
+		<-p.excusing
 	}
 	return false
 }

@@ -174,11 +174,13 @@ mp_result mp_transport_new(mp_context context, mp_bootstrap bootstrap, const mp_
 // Collective: connects the peers.
 mp_result mp_transport_exchange(mp_context context, mp_transport transport);
 // Ends the waits of this rank's kernels, waits for its streams, and frees everything. It is not
-// collective and takes ten seconds at most, or up to the timeout while a peer is cut off; under
-// MP_END_PROCESS wrapped streams first get two more to finish. After an error it may be called
-// again. It returns a failure that no function has yet returned, if it may have affected a call of
-// this rank; the transport is closed all the same.
+// collective and takes ten seconds at most, or up to the timeout while a peer is cut off or
+// stopped; under MP_END_PROCESS wrapped streams first get two more to finish. After an error it may
+// be called again. It returns a failure that no function has yet returned, if it may have affected
+// a call of this rank; the transport is closed all the same.
 mp_result mp_transport_close(mp_transport transport);
+// Makes that, now or later, keep to its ten seconds whatever the network does. So does an abort.
+mp_result mp_transport_hurry(mp_transport transport);
 
 // MP_OK while the transport works. A kernel's failed wait shows here once that kernel has ended.
 mp_result mp_transport_err(mp_transport transport);

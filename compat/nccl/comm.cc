@@ -113,6 +113,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   const std::unique_ptr<ncclComm> owned(comm);
   if (!comm || comm->state().result != ncclSuccess) return ncclSuccess;
   return guard([&] {
+    MP(transport_hurry)(comm->job->transport);  // the peers may be cut off
     if (comm->streams->are_idle()) return;
     MP(communicator_abort)(comm->communicator, "the program called ncclCommAbort");
     comm->streams->sync(MP_BACKGROUND);

@@ -57,6 +57,7 @@ func (m *Mesh) Abort(reason error) {
 
 // declare is Abort with any rank at fault.
 func (m *Mesh) declare(f *Fault) {
+	m.Hurry()
 	m.fail(f)
 	_ = m.awaitEnd()
 }

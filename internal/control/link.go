@@ -142,6 +142,7 @@ func (m *Mesh) handle(l *link, frame []byte) (closing bool, err error) {
 func (m *Mesh) handleNotice(l *link, n notice) {
 	switch {
 	case n.Fault != nil:
+		m.Hurry()
 		m.fail(n.Fault)
 	case n.Departure != nil:
 		m.depart(n.Departure)

@@ -1,9 +1,12 @@
 package control
 
 import (
+	"context"
 	"errors"
+	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -38,6 +41,9 @@ type Mesh struct {
 	allAlive  chan struct{} // closed once all ranks have answered the liveness check
 	closing   chan struct{}
 	closeOnce sync.Once
+	patience  context.Context // see Hurry
+	hurry     context.CancelFunc
+	satOut    atomic.Bool // Close has waited for an outage
 	running   sync.WaitGroup
 
 	mu            sync.Mutex
@@ -54,7 +60,9 @@ type Mesh struct {
 }
 
 func newMesh(rank, size int, timeout time.Duration) *Mesh {
+	patience, hurry := context.WithCancel(context.Background())
 	return &Mesh{
+		patience: patience, hurry: hurry,
 		rank: rank, size: size, timeout: timeout,
 		turn:     make(chan struct{}, 1),
 		changed:  make(chan struct{}, 1),
@@ -128,12 +136,37 @@ func (m *Mesh) Close() {
 			if m.fault == nil && !l.gone {
 				untilLost = m.timeout - l.silence
 			}
-			l.conn.endOnceSent(disconnectLimit, untilLost)
+			m.running.Go(func() { m.awaitHangUp(l.conn, untilLost) })
 		}
 		m.mu.Unlock()
 		m.running.Wait()
 	})
 }
+
+// awaitHangUp ends a link after disconnectLimit, or later if an outage holds its last frames back.
+func (m *Mesh) awaitHangUp(conn *session, longest time.Duration) {
+	for waited := disconnectLimit; ; waited += disconnectLimit {
+		select {
+		case <-conn.life.Done():
+			return
+		case <-time.After(disconnectLimit):
+		}
+		if waited >= longest || m.patience.Err() != nil || !conn.isCutOff() {
+			conn.end(os.ErrDeadlineExceeded)
+			return
+		}
+		m.satOut.Store(true)
+	}
+}
+
+// Hurry keeps Close, now or later, from sitting out an outage. So does a fault that this rank declares or hears of.
+func (m *Mesh) Hurry() { m.hurry() }
+
+// Patience returns a context that ends with Hurry.
+func (m *Mesh) Patience() context.Context { return m.patience }
+
+// SatOutAnOutage reports whether Close has had to wait for one.
+func (m *Mesh) SatOutAnOutage() bool { return m.satOut.Load() }
 
 // broadcast queues a message on every link, and returns what awaitWrites takes. The caller holds mu.
 func (m *Mesh) broadcast(message []byte) (writes []<-chan struct{}) {

@@ -157,3 +157,19 @@ func TestARankThatClosesDuringAnOutageIsNotTakenForDead(t *testing.T) {
 		require.NoError(t, other.Err())
 	}
 }
+
+func TestCloseInAnOutageCanBeCutShort(t *testing.T) {
+	testenv.FullRunOnly(t)
+	t.Parallel()
+	for _, cutShort := range []func(*control.Plane){(*control.Plane).Hurry, func(p *control.Plane) { p.Abort(nil) }} {
+		planes := joinWithTimeout(t, 2, time.Hour)
+		planes[1].StallConnections()
+		planes[1].Hurry()
+		go func() {
+			assert.Eventually(t, planes[0].SatOutAnOutage, time.Minute, time.Millisecond)
+			cutShort(planes[0])
+		}()
+		require.NoError(t, planes[0].Close())
+		require.NoError(t, planes[1].Departure())
+	}
+}

@@ -166,28 +166,11 @@ func (s *session) endAfter(limit time.Duration) {
 	}
 }
 
-// endOnceSent is endAfter, but an outage may put the end off until the longest time.
-func (s *session) endOnceSent(limit, longest time.Duration) {
-	s.endAfter(0)
-	s.running.Go(func() {
-		for waited := limit; ; waited += limit {
-			select {
-			case <-s.life.Done():
-				return
-			case <-time.After(limit):
-			}
-			if waited >= longest || !s.isCutOff() {
-				s.end(os.ErrDeadlineExceeded)
-			}
-		}
-	})
-}
-
-// isCutOff reports whether any frame has yet to reach the other end's host.
+// isCutOff reports whether any frame has yet to reach the other end's host, in a session that can be repaired.
 func (s *session) isCutOff() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return len(s.kept) > 0 && (s.raw == nil || s.written < s.acked+uint64(len(s.kept)) || s.raw.Unreceived())
+	return s.route != nil && len(s.kept) > 0 && (s.raw == nil || s.written < s.acked+uint64(len(s.kept)) || s.raw.Unreceived())
 }
 
 // end ends the session at once, and tells the other end nothing.

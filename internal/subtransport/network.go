@@ -55,6 +55,12 @@ type Pooled interface {
 	Leave()
 }
 
+// A Repairer is a network that makes its connections again after an outage.
+type Repairer interface {
+	// AwaitRepairs returns when each connected peer has answered or is gone, or when ctx ends.
+	AwaitRepairs(ctx context.Context)
+}
+
 // A Fabric is a network whose pairs may be pairwise or pooled. It can fail between some ranks and work between others,
 // so in Exchange each pooled pair must pass Try, or be inferred from the trials of others, before it is joined.
 type Fabric interface {

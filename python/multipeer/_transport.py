@@ -131,8 +131,9 @@ class Transport:
     def close(self) -> None:
         """Ends the waits of this rank's kernels, and frees all but the memory of live arrays.
 
-        It is not collective, takes twelve seconds at most, and may be repeated. It raises a failure
-        that nothing has raised yet, if that may have made the output of this rank's calls wrong.
+        It is not collective, and may be repeated. It takes twelve seconds at most, or without an
+        abort up to the timeout while a peer is cut off or stopped. It raises a failure that nothing
+        has raised yet, if that may have made the output of this rank's calls wrong.
         """
         if self not in _open:
             return

@@ -199,6 +199,15 @@ func (s *Set) drain(ctx context.Context, chosen func(peer int) bool) error {
 	return errors.Join(errs...)
 }
 
+// AwaitRepairs is that of each [subtransport.Repairer].
+func (s *Set) AwaitRepairs(ctx context.Context) {
+	for _, network := range s.pool.opened() {
+		if r, ok := network.(subtransport.Repairer); ok {
+			r.AwaitRepairs(ctx)
+		}
+	}
+}
+
 // Stop ends the pair connections, so that no link is added. It may be called again.
 func (s *Set) Stop() {
 	s.stop()

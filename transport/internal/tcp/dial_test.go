@@ -228,3 +228,20 @@ func TestRedialKeepsToTheNetworkThatWorked(t *testing.T) {
 		assert.Equal(t, []netip.Addr{wire.Loopback}, two.Through(s).Endpoint.Addrs)
 	})
 }
+
+func TestAFlushOutlivesAPeerThatLeavesAfterAnOutage(t *testing.T) {
+	a, b := setup{dev: devicetest.Host(t), windowBytes: 64, timeout: 4 * time.Second}.pair(t)
+	b.network.proxy.do(func() { b.network.job.HasLeft = func(context.Context, int) bool { return true } })
+	require.NoError(t, b.window.Write(0, []byte{1}))
+	require.Zero(t, b.try(0, b.request(queue.Write, 0, 0, 8)))
+	a.eventually(func() bool { return a.contents()[0] == 1 })
+	for _, e := range []*end{a, b} {
+		e.withSockets(func(s flow.Sockets) {
+			dropAll := unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K}
+			assert.NoError(t, unix.SetsockoptSockFprog(s.Control, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: 1, Filter: &dropAll}))
+		})
+	}
+	a.network.AwaitRepairs(a.ctx)
+	a.network.Leave()
+	b.run()
+}

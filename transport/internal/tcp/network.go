@@ -163,6 +163,18 @@ func (n *network) Drain(ctx context.Context, chosen func(peer int) bool) (err er
 	return err
 }
 
+// AwaitRepairs implements [subtransport.Repairer].
+func (n *network) AwaitRepairs(ctx context.Context) {
+	n.proxy.do(func() {
+		for _, s := range n.sessions {
+			if s.conn != nil {
+				s.queue(0).unflushed = true // which earns it a probe
+			}
+		}
+	})
+	_ = n.Drain(ctx, func(int) bool { return true }) // fails only with ctx
+}
+
 func (n *network) Leave() { n.leave() }
 
 // sayBye sends opBye to every peer with a connection, and waits for them to hang up. Hanging up first could reset
