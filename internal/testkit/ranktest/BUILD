@@ -21,6 +21,7 @@ go_library(
         "//internal/testkit/testenv",
         "//topology",
         "//transport",
+        "@com_github_stretchr_testify//assert",
         "@com_github_stretchr_testify//require",
         "@org_uber_go_goleak//:goleak",
     ],
