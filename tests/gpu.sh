@@ -14,7 +14,7 @@ cd "$(dirname "$0")/.."
 
 # The tests run side by side, and take turns on the GPU. Each benchmark then has it alone.
 tests=(go python frameworks python_without_mps)
-parts=("${tests[@]}" mapped collectives experts calls steps network plugin nvshmem)
+parts=("${tests[@]}" mapped collectives experts calls steps network plugin nvshmem litmus campaign)
 shares=6
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -30,7 +30,7 @@ build() {
   mkdir "$work/site"
   cp -R python/multipeer "$work/site"
   capi/install.sh "$work/site/multipeer/native"
-  for package in $(packages); do
+  for package in $(packages) tests/campaign; do
     go test -c -vet off "${flags[@]}" -o "$work/$package/test" "./$package"
   done
 }
@@ -111,6 +111,19 @@ part_nvshmem() {
     MULTIPEER_P2P=$p2p with_mps "$work/multipeer" run -n 3 -- "$work/nvshmem_api" all || return
   done
   python3 benchmarks/nvshmem_api.py "$work/site/multipeer/native" --nvshmem "$work/nvshmem"
+}
+
+part_litmus() (
+  cd tests/kernels
+  local litmus=("$work/tests/kernels/test" -test.v -test.timeout 1h -test.run)
+  "${litmus[@]}" 'TestLitmus/cuda-goroutines$' -litmus.rounds 10000000 -litmus.blocks 108 &&
+    "${litmus[@]}" TestLitmus/cuda-goroutines-network -litmus.rounds 500000 -litmus.blocks 32 -litmus.only '^packets$'
+)
+
+# It kills ranks, so it runs outside MPS.
+part_campaign() {
+  "$work/tests/campaign/test" -test.v -test.timeout 1h -test.run 'TestCampaign$' \
+    -device cuda -cases 51 -ranks 3 -together 3 -deadline 4s
 }
 
 run_part() {
