@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from . import _abi, _bootstrap
 from ._config import Config, to_struct
 from ._dlpack import Buffer
-from ._errors import BadArgumentError, Error
+from ._errors import BadArgumentError, ClosedError, Error
 from ._kernel import Module
 from ._library import lib, new, text
 from ._rank import Rank
@@ -131,21 +131,25 @@ class Transport:
     def close(self) -> None:
         """Ends the waits of this rank's kernels, and frees all but the memory of live arrays.
 
-        It is not collective, and may be repeated. It takes twelve seconds at most, or without an
-        abort up to the timeout while a peer is cut off or stopped. It raises a failure that nothing
-        has raised yet, if that may have made the output of this rank's calls wrong.
+        It is not collective, and may be repeated. It takes twelve seconds at most, or up to the
+        timeout while a peer is cut off or stopped; an abort or Ctrl-C ends that wait. It raises a
+        failure that nothing has raised yet, if that may have made this rank's output wrong.
         """
         if self not in _open:
             return
         with contextlib.suppress(Error):  # a failed GPU refuses even this
             self._rank.streams.note_current()
         try:
-            lib.mp_transport_close(self._id)
+            wait(lambda _: lib.mp_transport_close(self._id), cancel=lambda _: self._hurry())
         finally:
             if not lib.forked and lib.mp_transport_rank(self._id) < 0:
                 _open.discard(self)
                 self._rank.streams.release()
                 self._rank.memory.registered.clear()
+
+    def _hurry(self) -> None:
+        with contextlib.suppress(ClosedError):
+            lib.mp_transport_hurry(self._id)
 
     def check(self) -> None:
         """Raises the transport's failure, if it has one. It waits for no stream."""

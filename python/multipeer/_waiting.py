@@ -38,8 +38,15 @@ def _context(timeout: float | None) -> Iterator[int]:
         lib.mp_context_free(context)
 
 
-def wait(call: Callable[[int], T], timeout: float | None = None) -> T:
-    """Returns call(context). An exception from a signal handler cancels the context."""
+def wait(
+    call: Callable[[int], T],
+    timeout: float | None = None,
+    cancel: Callable[[int], None] | None = None,
+) -> T:
+    """Returns call(context). An exception from a signal handler cancels the context.
+
+    A call that heeds no context needs its own way to cancel.
+    """
     with _context(timeout) as context:
         if threading.current_thread() is not threading.main_thread():
             return call(context)
@@ -61,11 +68,14 @@ def wait(call: Callable[[int], T], timeout: float | None = None) -> T:
             while not (results or errors):
                 running.acquire(timeout=_POLL_SECONDS)
 
-        _thread.start_new_thread(work, ())
+        try:
+            _thread.start_new_thread(work, ())
+        except RuntimeError:  # Python 3.12 starts no thread in an exit handler
+            return call(context)
         try:
             finish()
         except BaseException:
-            lib.mp_context_cancel(context)
+            (cancel or lib.mp_context_cancel)(context)
             finish()
             raise
         if errors:

@@ -1,8 +1,10 @@
 """What needs a process of its own: signals, fork and the interpreter's end."""
 
 import os
+import secrets
 import signal
 import socket
+import subprocess
 
 import pytest
 from rig import PATIENCE, job, start
@@ -40,6 +42,45 @@ def test_ctrl_c_ends_a_wait(wait):
     assert process.stdout.readline() == "waiting\n"
     process.send_signal(signal.SIGINT)
     assert output(process) == "interrupted\n"
+
+
+def test_ctrl_c_ends_the_wait_of_close_for_a_stopped_peer():
+    program = """
+        import multipeer, numpy, os, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        t = multipeer.Transport.from_env(device_kind="host", transport="tcp", timeout=3600)
+        t.enable_calls()
+        array = numpy.from_dlpack(t.new_window(8).array())
+        t.world.put(1 - t.rank, array[:4], array[4:])
+        t.world.flush()
+        t.barrier()
+        if t.rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        input()
+        t.world.put(1, array[:4], array[4:])
+        threading.Timer(0.3, lambda: print("closing", flush=True)).start()
+        try:
+            t.close()
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    with socket.create_server(("127.0.0.1", 0)) as root:
+        env = os.environ | {
+            "MULTIPEER_SIZE": "2",
+            "MULTIPEER_TOKEN": secrets.token_hex(),
+            "MULTIPEER_ADDR": f"127.0.0.1:{root.getsockname()[1]}",
+        }
+        first = env | {"MULTIPEER_RANK": "0", "MULTIPEER_LISTEN_FD": str(root.fileno())}
+        closer = start(program, env=first, pass_fds=[root.fileno()], stdin=subprocess.PIPE)
+    with start(program, env=env | {"MULTIPEER_RANK": "1"}) as peer:
+        try:
+            assert os.WIFSTOPPED(os.waitpid(peer.pid, os.WUNTRACED)[1])
+            print(file=closer.stdin, flush=True)
+            assert closer.stdout.readline() == "closing\n"
+            closer.send_signal(signal.SIGINT)
+            assert output(closer) == "interrupted\n"
+        finally:
+            peer.kill()
 
 
 def test_a_child_of_fork_can_use_the_library_only_if_it_loads_it():
