@@ -210,7 +210,7 @@ func TestNoSocketOutlivesAMeeting(t *testing.T) {
 
 	ranks, errs := meetByID(t.Context(), t, 4, 0, 1, 2, 3)
 	require.NoError(t, errors.Join(errs...))
-	assert.Equal(t, before+4*3, countSockets(), "only the links")
+	assert.Equal(t, before+4*(3+1), countSockets(), "only the links, and the listeners that restore them")
 	jobtest.Each(ranks, Bootstrap.Close)
 	assert.Equal(t, before, countSockets(), "after Close")
 }

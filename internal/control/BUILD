@@ -8,6 +8,7 @@ go_library(
         "announce.go",
         "blame.go",
         "connect.go",
+        "direct.go",
         "fault.go",
         "gathering.go",
         "host.go",

@@ -2,7 +2,7 @@ package control
 
 import (
 	"context"
-	"encoding/json"
+	"crypto/subtle"
 	"errors"
 	"fmt"
 	"net"
@@ -10,7 +10,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/multipeer/multipeer/internal/errmsg"
 	"github.com/multipeer/multipeer/internal/wire"
 )
 
@@ -24,7 +23,8 @@ const (
 // MeshConfig is what a rank must know to join a mesh.
 type MeshConfig struct {
 	Rank, Size int
-	Listener   *net.TCPListener      // where this rank is dialed
+	Listener   *net.TCPListener      // where this rank is dialed; the mesh closes it
+	Endpoint   wire.Endpoint         // of Listener
 	Peers      map[int]wire.Endpoint // the listeners of the ranks in Dialed(Rank, Size)
 	Secret     []byte                // of this mesh alone
 	Timeout    time.Duration         // the silence after which a neighbour is lost
@@ -33,24 +33,26 @@ type MeshConfig struct {
 	parent *Mesh
 }
 
-// An introduction is the first frame from each end of a link.
+// An introduction is what each end of a new link says of itself.
 type introduction struct {
+	address
 	Rank    int           `json:"rank"`
 	To      int           `json:"to"`
-	Host    string        `json:"host"`
 	Timeout time.Duration `json:"timeout"`
 }
 
-func (m *Mesh) introduction(to int) introduction {
-	return introduction{Rank: m.rank, To: to, Host: errmsg.Host(), Timeout: m.timeout}
+func (m *Mesh) introduction(to int) *introduction {
+	return &introduction{address: m.own, Rank: m.rank, To: to, Timeout: m.timeout}
 }
 
-// ConnectMesh joins a mesh. When it succeeds, all ranks have all their links, and the caller may close c.Listener or
-// use it for something else. When it fails, it has closed c.Listener, so that the other ranks do not wait for this one.
+// ConnectMesh joins a mesh. When it succeeds, all ranks have all their links. When it fails, it has closed c.Listener, so that
+// the other ranks do not wait for this one.
 func ConnectMesh(ctx context.Context, c MeshConfig) (*Mesh, error) {
 	m := newMesh(c.Rank, c.Size, c.Timeout)
 	m.parent = c.parent
+	m.listen(c.Listener, c.Endpoint, c.Secret)
 	err := m.makeLinks(ctx, c)
+	close(m.linked)
 	if err == nil {
 		// The heartbeats must suit the neighbour with the shortest timeout.
 		shortest := m.timeout
@@ -61,18 +63,15 @@ func ConnectMesh(ctx context.Context, c MeshConfig) (*Mesh, error) {
 		_, err = m.AllGather(ctx, connectStep, nil)
 	}
 	if err != nil {
-		_ = c.Listener.Close()
 		m.Close()
 		return nil, err
 	}
+	m.connected.Store(true)
 	return m, nil
 }
 
 // makeLinks dials and accepts until this rank has a link to each neighbour, or the job has failed.
 func (m *Mesh) makeLinks(ctx context.Context, c MeshConfig) error {
-	listener := wire.NewListener(c.Listener, c.Secret)
-	defer listener.Close()
-
 	var dialing sync.WaitGroup
 	defer dialing.Wait()
 	dialCtx, stopDialing := context.WithCancel(context.WithoutCancel(ctx))
@@ -83,10 +82,6 @@ func (m *Mesh) makeLinks(ctx context.Context, c MeshConfig) error {
 		dialing.Go(func() { m.dial(dialCtx, peer, c, unreachable) })
 	}
 
-	arrivals := listener.Arrivals()
-	if m.size == 2 && m.rank == 0 {
-		arrivals = nil // see Dialed
-	}
 	var parentFailed <-chan struct{}
 	if m.parent != nil {
 		parentFailed = m.parent.Done()
@@ -104,8 +99,6 @@ func (m *Mesh) makeLinks(ctx context.Context, c MeshConfig) error {
 		}
 		select {
 		case <-m.changed:
-		case a := <-arrivals:
-			m.acceptLink(a, missing)
 		case f := <-unreachable:
 			m.fail(f)
 		case <-expired:
@@ -129,11 +122,16 @@ func (m *Mesh) makeLinks(ctx context.Context, c MeshConfig) error {
 // dial links a neighbour. If it cannot, it gives the news of another cause the time to arrive, and then sends a fault
 // that blames the neighbour.
 func (m *Mesh) dial(ctx context.Context, peer int, c MeshConfig, unreachable chan<- *Fault) {
-	var answer introduction
-	conn, err := wire.Dial(ctx, c.Peers[peer].Strings(), c.Secret, m.introduction(peer), &answer)
+	s, _ := m.session(sessionID{peer: peer, dials: true}, address{Endpoint: c.Peers[peer], Secret: c.Secret})
+	err := s.open(ctx, request{Link: m.introduction(peer)})
 	if err == nil {
-		answer.Rank = peer
-		m.attach(answer, conn)
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.addLink(*s.route.greeted, s)
+		return
+	}
+	if lacksDescriptors(err) {
+		unreachable <- m.ownFault(noDescriptors(err).Error(), err)
 		return
 	}
 	select {
@@ -144,15 +142,32 @@ func (m *Mesh) dial(ctx context.Context, peer int, c MeshConfig, unreachable cha
 	}
 }
 
-func (m *Mesh) acceptLink(a wire.Arrival, missing []int) {
-	// An address that several hosts have, such as a container bridge's, can lead to the wrong rank.
-	var peer introduction
-	if json.Unmarshal(a.Hello, &peer) != nil || peer.To != m.rank || !slices.Contains(missing, peer.Rank) ||
-		a.Conn.SendJSON(m.introduction(peer.Rank)) != nil {
-		a.Conn.Close()
+// acceptLink takes a request for a link, or the repetition of one whose answer was lost.
+func (m *Mesh) acceptLink(raw *wire.Conn, r request) {
+	if m.size == 2 && m.rank == 0 { // see Dialed
+		<-m.linked
+		raw.Close()
 		return
 	}
-	m.attach(peer, a.Conn)
+	// An address that several hosts have, such as a container bridge's, can lead to the wrong rank.
+	if r.Link == nil || r.Link.To != m.rank || r.Link.Rank != r.Rank || !slices.Contains(Dialed(r.Rank, m.size), m.rank) || m.connected.Load() {
+		raw.Close()
+		return
+	}
+	id := sessionID{peer: r.Rank}
+	m.mu.Lock()
+	if m.links[r.Rank] == nil && !m.closed {
+		s, _ := m.session(id, r.Link.address)
+		m.addLink(*r.Link, s)
+	}
+	l := m.links[r.Rank]
+	m.mu.Unlock()
+	// The answer holds this rank's own secret, so only the process that has the link may ask again.
+	if l == nil || subtle.ConstantTimeCompare(l.peer.Secret, r.Link.Secret) != 1 {
+		raw.Close()
+		return
+	}
+	admit(raw, r, m.sessions.find(id), m.introduction(r.Rank))
 }
 
 // unconnected returns the neighbours that have no link yet. The caller holds mu.

@@ -69,10 +69,10 @@ func (p *Plane) ResetConnections(random *rand.Rand, probability float64) (reset 
 }
 
 // StallConnections makes the rank's connections deliver nothing more to it, and report no error.
-func (p *Plane) StallConnections() {
-	p.sessions.mu.Lock()
-	defer p.sessions.mu.Unlock()
-	for _, s := range p.sessions.byID {
+func (m *Mesh) StallConnections() {
+	m.sessions.mu.Lock()
+	defer m.sessions.mu.Unlock()
+	for _, s := range m.sessions.byID {
 		s.mu.Lock()
 		if s.raw != nil {
 			_ = s.raw.Control(func(fd uintptr) {

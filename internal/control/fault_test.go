@@ -19,6 +19,7 @@ func kill(m *Mesh) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.closed = true
+	m.stopServing()
 	for _, l := range m.links {
 		l.conn.end(net.ErrClosed)
 	}
@@ -203,6 +204,7 @@ func TestEitherOfTwoRanksFindsTheOtherDeadBeforeTheyLink(t *testing.T) {
 		all := configs(t, 2, time.Hour)
 		go func() {
 			if conn, err := all[dead].Listener.Accept(); err == nil {
+				all[dead].Listener.Close()
 				conn.Close()
 			}
 		}()

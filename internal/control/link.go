@@ -7,8 +7,6 @@ import (
 	"io"
 	"syscall"
 	"time"
-
-	"github.com/multipeer/multipeer/internal/wire"
 )
 
 // A link is the connection to one neighbour. The mesh's mu guards the fields after conn.
@@ -25,16 +23,10 @@ type link struct {
 	left          bool // the neighbour has closed in good order
 }
 
-// attach makes conn the link to a neighbour, and tells it the news that it has missed.
-func (m *Mesh) attach(peer introduction, conn *wire.Conn) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.closed || m.links[peer.Rank] != nil {
-		conn.Close()
-		return
-	}
-	l := &link{peer: peer, conn: newSession(m.timeout, &m.running)}
-	l.conn.attach(conn, linkGeneration)
+// addLink makes a session the link to a neighbour, and tells it the news that it has missed. The caller holds mu, and has
+// seen that the mesh is open.
+func (m *Mesh) addLink(peer introduction, conn *session) {
+	l := &link{peer: peer, conn: conn}
 	m.links[peer.Rank] = l
 	if m.fault != nil {
 		m.send(l, encodeNotice(notice{Fault: m.fault}))
@@ -127,6 +119,9 @@ func (m *Mesh) handle(l *link, frame []byte) (closing bool, err error) {
 		l.inbox = append(l.inbox, b)
 		m.mu.Unlock()
 		m.wake()
+		if m.plane.Load() == nil {
+			l.conn.acknowledge() // see mustArrive
+		}
 		return false, nil
 	case kindNotice:
 		var n notice

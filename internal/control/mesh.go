@@ -33,6 +33,8 @@ type Mesh struct {
 	rank, size int
 	timeout    time.Duration
 	parent     *Mesh // see MeshConfig
+	listening
+	sessions sessions
 
 	turn      chan struct{} // held during a collective
 	changed   chan struct{} // wakes the one goroutine that connects or gathers
@@ -40,7 +42,8 @@ type Mesh struct {
 	departed  chan struct{} // closed once departure is set
 	allAlive  chan struct{} // closed once all ranks have answered the liveness check
 	closing   chan struct{}
-	closeOnce sync.Once
+	linked    chan struct{} // closed once this rank has all its links, or has given up
+	leaveOnce sync.Once
 	patience  context.Context // see Hurry
 	hurry     context.CancelFunc
 	satOut    atomic.Bool // Close has waited for an outage
@@ -61,15 +64,19 @@ type Mesh struct {
 
 func newMesh(rank, size int, timeout time.Duration) *Mesh {
 	patience, hurry := context.WithCancel(context.Background())
+	serving, stopServing := context.WithCancel(context.Background())
 	return &Mesh{
 		patience: patience, hurry: hurry,
-		rank: rank, size: size, timeout: timeout,
+		listening: listening{serving: serving, stopServing: stopServing},
+		sessions:  sessions{byID: map[sessionID]*session{}},
+		rank:      rank, size: size, timeout: timeout,
 		turn:     make(chan struct{}, 1),
 		changed:  make(chan struct{}, 1),
 		failed:   make(chan struct{}),
 		departed: make(chan struct{}),
 		allAlive: make(chan struct{}),
 		closing:  make(chan struct{}),
+		linked:   make(chan struct{}),
 		links:    map[int]*link{},
 
 		explainLate:   func(f *Fault) *Fault { return f },
@@ -118,9 +125,17 @@ func (m *Mesh) wake() {
 
 // Close leaves the job in good order: it is no fault, and the collectives that this rank has finished
 // still finish on the others. It returns in bounded time, and may be called again. Unless the job has failed, it sits out an
-// outage until the neighbour would count as lost, because that neighbour would otherwise take this rank for dead.
+// outage until the neighbour would count as lost, if that neighbour still needs something: see mustArrive.
 func (m *Mesh) Close() {
-	m.closeOnce.Do(func() {
+	m.leave()
+	m.stopServing()
+	m.callers.Wait()
+	m.sessions.close()
+}
+
+// leave ends the links. The listener goes on answering.
+func (m *Mesh) leave() {
+	m.leaveOnce.Do(func() {
 		m.mu.Lock()
 		m.closed = true
 		message := encodeNotice(notice{Closing: true, Departure: m.ownDeparture()})
@@ -151,12 +166,19 @@ func (m *Mesh) awaitHangUp(conn *session, longest time.Duration) {
 			return
 		case <-time.After(disconnectLimit):
 		}
-		if waited >= longest || m.patience.Err() != nil || !conn.isCutOff() {
+		if waited >= longest || m.patience.Err() != nil || !conn.isCutOff(m.mustArrive) {
 			conn.end(os.ErrDeadlineExceeded)
 			return
 		}
 		m.satOut.Store(true)
 	}
+}
+
+// mustArrive reports whether a message is worth sitting out an outage. A neighbour that misses the farewell takes this rank for
+// dead, which fails a transport. A bootstrap has no use once a rank has left, so it waits only until its part of the last
+// all-gather has arrived. A neighbour that is still in that all-gather after the outage may then fail.
+func (m *Mesh) mustArrive(message []byte) bool {
+	return m.plane.Load() != nil || len(message) > 0 && message[0] == kindBatch
 }
 
 // Hurry keeps Close, now or later, from sitting out an outage. So does a fault that this rank declares or hears of.

@@ -29,7 +29,7 @@ func configs(t *testing.T, n int, timeout time.Duration) []MeshConfig {
 		require.NoError(t, err)
 		t.Cleanup(func() { l.Close() })
 		peers[rank] = endpoint
-		all[rank] = MeshConfig{Rank: rank, Size: n, Listener: l, Peers: peers, Secret: []byte("s"), Timeout: timeout}
+		all[rank] = MeshConfig{Rank: rank, Size: n, Listener: l, Endpoint: endpoint, Peers: peers, Secret: []byte("s"), Timeout: timeout}
 	}
 	return all
 }

@@ -68,44 +68,23 @@ type Group struct {
 // MeshOver builds a mesh by one all-gather on boot. All of boot's ranks must call it, and the members of a group must
 // give the same list. The result is nil for a rank that is in no group.
 func MeshOver(ctx context.Context, boot Bootstrap, g Group) (*Mesh, error) {
-	var own ownSocket
-	defer own.close()
-	return own.meshOver(ctx, boot, g)
-}
-
-// An ownSocket is where this rank listens. It stays zero for a rank that has no neighbour.
-type ownSocket struct {
-	socket   *net.TCPListener
-	endpoint wire.Endpoint
-}
-
-func (s *ownSocket) open(ctx context.Context, boot Bootstrap) error {
-	addrs, err := wire.ChooseAddrs(ProvenAddrs(boot)...)
-	if err == nil {
-		s.socket, s.endpoint, err = wire.Listen(ctx, addrs)
-	}
-	return err
-}
-
-func (s *ownSocket) close() {
-	if s.socket != nil {
-		_ = s.socket.Close() // fails only if ConnectMesh has closed it
-	}
-}
-
-// meshOver is [MeshOver], but leaves the socket open.
-func (s *ownSocket) meshOver(ctx context.Context, boot Bootstrap, g Group) (*Mesh, error) {
 	mine := offer{Magic: offerMagic, Version: wire.Version, Rank: uint32(boot.Rank()), Size: uint32(boot.Size()),
 		Group: digest(g.Members), Secret: wire.NewSecret()}
 	config := MeshConfig{Rank: slices.Index(g.Members, boot.Rank()), Size: len(g.Members), Timeout: g.Timeout, parent: g.parent(boot)}
 	if g.Err == nil && config.Size > 1 {
-		g.Err = s.open(ctx, boot)
-		config.Listener, mine.Endpoint = s.socket, s.endpoint.Encode()
+		config.Listener, config.Endpoint, g.Err = openSocket(ctx, boot)
+		mine.Endpoint = config.Endpoint.Encode()
 	}
 	if g.Err != nil {
 		copy(mine.Error[:], g.Err.Error())
 	}
 	offers, err := exchangeOffers(ctx, boot, mine)
+	if err == nil && config.Size > 1 {
+		err = config.takeOffers(offers, g, boot.Rank())
+	}
+	if err != nil && config.Listener != nil {
+		_ = config.Listener.Close()
+	}
 	switch {
 	case g.Err != nil:
 		return nil, &Fault{Rank: boot.Rank(), Reason: g.Err.Error(), cause: g.Err}
@@ -114,19 +93,32 @@ func (s *ownSocket) meshOver(ctx context.Context, boot Bootstrap, g Group) (*Mes
 	case config.Size == 1:
 		return SingleMesh(), nil
 	}
-	for _, member := range g.Members {
-		if offers[member].Group != mine.Group {
-			return nil, &Fault{Rank: member, Reason: fmt.Sprintf("gave another list of ranks than rank %d, which counts it in its group", boot.Rank())}
-		}
-	}
-	config.Secret = offers[g.Members[0]].Secret[:]
-	config.Peers = map[int]wire.Endpoint{}
-	for _, peer := range Dialed(config.Rank, config.Size) {
-		if config.Peers[peer], err = wire.DecodeEndpoint(offers[g.Members[peer]].Endpoint); err != nil {
-			return nil, &Fault{Rank: g.Members[peer], Reason: "sent an unreadable address: " + err.Error()}
-		}
-	}
 	return ConnectMesh(ctx, config)
+}
+
+func openSocket(ctx context.Context, boot Bootstrap) (*net.TCPListener, wire.Endpoint, error) {
+	addrs, err := wire.ChooseAddrs(ProvenAddrs(boot)...)
+	if err != nil {
+		return nil, wire.Endpoint{}, err
+	}
+	return wire.Listen(ctx, addrs)
+}
+
+// takeOffers fills in the mesh's secret and the neighbours' addresses. The rank is this one's in the bootstrap.
+func (c *MeshConfig) takeOffers(offers []offer, g Group, rank int) (err error) {
+	for _, member := range g.Members {
+		if offers[member].Group != offers[rank].Group {
+			return &Fault{Rank: member, Reason: fmt.Sprintf("gave another list of ranks than rank %d, which counts it in its group", rank)}
+		}
+	}
+	c.Secret = offers[g.Members[0]].Secret[:]
+	c.Peers = map[int]wire.Endpoint{}
+	for _, peer := range Dialed(c.Rank, c.Size) {
+		if c.Peers[peer], err = wire.DecodeEndpoint(offers[g.Members[peer]].Endpoint); err != nil {
+			return &Fault{Rank: g.Members[peer], Reason: "sent an unreadable address: " + err.Error()}
+		}
+	}
+	return nil
 }
 
 func digest(members []int) [8]byte {

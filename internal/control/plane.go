@@ -1,11 +1,11 @@
 // Package control is the control plane: the connections over which the ranks of a job agree, and learn of a failure.
 //
-// A [Mesh] connects each rank to O(log n) others. It runs all-gathers, notices a rank that dies or falls silent, and tells
-// all ranks of the job's failure, a [Fault] that names one rank. A bootstrap is a Mesh and little else.
+// A [Mesh] connects each rank to O(log n) others. It runs all-gathers, makes a connection again after a reset or an outage,
+// notices a rank that dies or falls silent, and tells all ranks of the job's failure, a [Fault] that names one rank. A bootstrap
+// is a Mesh and little else.
 //
-// A [Plane] is a transport's Mesh, with a listener at which any rank can reach this one directly. It adds:
+// A [Plane] is a transport's Mesh, in which any rank can reach this one directly. It adds:
 //
-//   - connections that are made again after a reset or an outage, for the mesh's links too;
 //   - steps that fail on all ranks when they fail on one, and the same for a team or a pair alone ([Gather], [Team], [PairConn]);
 //   - the search for the rank at fault when a wait times out or a link fails ([Plane.BlameWait], [Plane.BlameLink]);
 //   - a way for the survivors of a failure to go on ([Plane.Regroup]).
@@ -16,13 +16,11 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/multipeer/multipeer/internal/env"
-	"github.com/multipeer/multipeer/internal/wire"
 )
 
 const (
@@ -47,11 +45,9 @@ type Plane struct {
 	log     *slog.Logger
 	timeout time.Duration
 
-	addrs      []netip.Addr // of this rank's listener; a job of one rank has none
-	listener   *wire.Listener
 	addresses  [][]byte      // every rank's address, as JSON
 	joined     chan struct{} // closed once those are known
-	sessions   sessions
+	opened     atomic.Uint64 // the direct sessions that this rank has dialed
 	answers    answers
 	gatherings gatherings
 	regrouping *regrouping
@@ -60,11 +56,9 @@ type Plane struct {
 	handlerMu sync.Mutex
 	handlers  map[string]*pairHandler // by service
 
-	life        context.Context // ends when Close begins
-	end         context.CancelFunc
-	serving     context.Context // ends when Close has told the neighbours; until then the listener answers
-	stopServing context.CancelFunc
-	running     sync.WaitGroup
+	life    context.Context // ends when Close begins
+	end     context.CancelFunc
+	running sync.WaitGroup
 }
 
 // Join sets up a control plane. It is collective, and calls boot.AllGather at most once. The caller keeps boot, and may close
@@ -82,26 +76,22 @@ func Join(ctx context.Context, boot Bootstrap, opts Options) (*Plane, error) {
 		group.Timeout, group.Err = env.Timeout.Duration(env.DefaultTimeout)
 	}
 	p := &Plane{log: opts.Logger, timeout: group.Timeout, handlers: map[string]*pairHandler{}, gatherings: gatherings{byStep: map[stepID]*gathering{}}}
-	p.joined, p.sessions.byID = make(chan struct{}), map[sessionID]*session{}
+	p.joined = make(chan struct{})
 	if p.log == nil {
 		p.log = slog.New(slog.DiscardHandler)
 	}
 	ctx, cancel := context.WithTimeout(ctx, group.Timeout)
 	defer cancel()
-	var own ownSocket
 	var err error
-	if p.Mesh, err = own.meshOver(ctx, boot, group); err != nil {
-		own.close()
+	if p.Mesh, err = MeshOver(ctx, boot, group); err != nil {
 		return nil, err
 	}
 	p.life, p.end = context.WithCancel(context.Background())
-	p.serving, p.stopServing = context.WithCancel(context.Background())
 	p.regrouping = newRegrouping(p)
 	if size == 1 {
 		return p, nil
 	}
-	p.addrs = own.endpoint.Addrs
-	if err := p.listen(ctx, own.socket, own.endpoint); err != nil {
+	if err := p.shareAddresses(ctx); err != nil {
 		return nil, errors.Join(err, p.Close())
 	}
 	p.setExplainers(p.explainLateness, p.explainSilence)
@@ -129,8 +119,8 @@ func (p *Plane) awaitNews(ctx context.Context, grace time.Duration) {
 // ClosingBarrier reports whether all ranks have called it. It gives up, and blames nobody, when the timeout passes or when
 // another rank has left or is in another step. Only Close may follow.
 func (p *Plane) ClosingBarrier(timeout time.Duration) (all bool) {
-	// A deadline on the step would blame the ranks that are still at work. Closing the mesh ends the step without that.
-	giveUp := time.AfterFunc(timeout, p.Mesh.Close)
+	// A deadline on the step would blame the ranks that are still at work. Leaving ends the step without that.
+	giveUp := time.AfterFunc(timeout, p.leave)
 	defer giveUp.Stop()
 	_, err := p.Mesh.AllGather(context.Background(), closingStep, nil)
 	return err == nil
@@ -155,8 +145,6 @@ func (p *Plane) AwaitStopped(timeout time.Duration, peers []int) (all bool) {
 func (p *Plane) Close() error {
 	p.end()
 	p.Mesh.Close()
-	p.stopServing()
 	p.running.Wait()
-	p.sessions.close()
 	return nil
 }

@@ -15,7 +15,6 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/multipeer/multipeer/internal/wire"
@@ -29,8 +28,6 @@ const (
 	shortestTry = 5 * time.Second
 	// stallTicks is how long frames may go unacknowledged on a silent connection.
 	stallTicks = 3
-	// linkGeneration is that of the connection with which a link of the mesh begins.
-	linkGeneration = 1
 	// maxResets is how many handshakes in a row may be cut short before the listener counts as another program's.
 	maxResets = 10
 )
@@ -56,64 +53,49 @@ type sessionID struct {
 // A route is how a session reaches its other end.
 type route struct {
 	sessionID
-	plane *Plane
-	tries int // only the goroutine that connects uses it
+	mesh *Mesh
+
+	// Only the goroutine that connects uses these.
+	to      address
+	tries   int
+	greeted *introduction // the answer to a request for a link
 }
 
 // sessions holds a rank's sessions that have not ended.
 type sessions struct {
-	running sync.WaitGroup // of those that are not links
-	opened  atomic.Uint64
+	running sync.WaitGroup
 
 	mu     sync.Mutex
 	byID   map[sessionID]*session
 	closed bool
 }
 
-// enableRepair lets a session make new connections, and the other end find it. The caller holds the mu of p.sessions.
-func (p *Plane) enableRepair(s *session, id sessionID) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.err == nil {
-		s.route, p.sessions.byID[id] = &route{sessionID: id, plane: p}, s
-	}
+// find returns the session of an id, or nil.
+func (ss *sessions) find(id sessionID) *session {
+	ss.mu.Lock()
+	defer ss.mu.Unlock()
+	return ss.byID[id]
 }
 
-func (p *Plane) enableRepairOfLinks() {
-	p.sessions.mu.Lock()
-	defer p.sessions.mu.Unlock()
-	for peer, l := range p.links { // which no longer change
-		p.enableRepair(l.conn, sessionID{peer: peer, dials: p.Rank() < peer})
-	}
-}
-
-// session returns the session of an id, or makes one if that is allowed and the plane is open. It may return nil.
-func (p *Plane) session(id sessionID, mayOpen bool) (s *session, isNew bool) {
-	p.sessions.mu.Lock()
-	defer p.sessions.mu.Unlock()
-	if s = p.sessions.byID[id]; s != nil || !mayOpen || p.sessions.closed {
+// session returns the session of an id, or makes one with no connection. It returns nil once the mesh is closed.
+func (m *Mesh) session(id sessionID, to address) (s *session, isNew bool) {
+	m.sessions.mu.Lock()
+	defer m.sessions.mu.Unlock()
+	if s = m.sessions.byID[id]; s != nil || m.sessions.closed {
 		return s, false
 	}
-	s = newSession(p.timeout, &p.sessions.running)
-	p.enableRepair(s, id)
+	s = newSession(&route{sessionID: id, mesh: m, to: to}, m.timeout, &m.sessions.running)
+	m.sessions.byID[id] = s
 	return s, true
 }
 
-// open starts a session with a peer. It outlasts an outage, for as long as ctx and the timeout allow.
-func (p *Plane) open(ctx context.Context, peer int, hello request) (*session, error) {
-	r := &route{sessionID: sessionID{peer: peer, dials: true, number: p.sessions.opened.Add(1)}, plane: p}
-	s, _ := p.session(r.sessionID, true)
-	if s == nil { // a caller may still want to know whether the peer is gone
-		if _, err := r.call(ctx, netip.Addr{}, request{Resumes: true}); !errors.Is(err, errNotAccepting) {
-			return nil, err // never nil, since the peer knows no such session
-		}
-		return nil, ErrClosed
-	}
-	if err := s.connect(ctx, hello); err != nil {
+// open makes a session's first connection, or ends the session.
+func (s *session) open(ctx context.Context, hello request) error {
+	err := s.connect(ctx, hello)
+	if err != nil {
 		s.end(err)
-		return nil, err
 	}
-	return s, nil
+	return err
 }
 
 func (ss *sessions) close() {
@@ -154,27 +136,23 @@ func (s *session) maintain() {
 	for s.life.Err() == nil {
 		select {
 		case <-ticker.C:
+			s.acknowledge()
 			s.tick()
 		case <-s.news:
 			s.repair()
 		case <-s.life.Done():
 		}
 	}
-	if r := s.route; r != nil { // which no longer changes
-		r.plane.sessions.mu.Lock()
-		defer r.plane.sessions.mu.Unlock()
-		delete(r.plane.sessions.byID, r.sessionID)
-	}
+	all := &s.route.mesh.sessions
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	delete(all.byID, s.route.sessionID)
 }
 
 func (s *session) tick() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.owed > 0 {
-		s.ackNow = true
-		s.changed.Broadcast()
-	}
-	if len(s.kept) == 0 || s.route == nil {
+	if len(s.kept) == 0 {
 		return
 	}
 	// The patience doubles, so that a long frame gets through a slow network.
@@ -197,7 +175,7 @@ func (s *session) repair() {
 	}
 	err := s.connect(s.life, request{Resumes: true})
 	if lacksDescriptors(err) {
-		s.route.plane.Abort(noDescriptors(err)) // before the other end finds this rank silent
+		s.route.mesh.Abort(noDescriptors(err)) // before the other end finds this rank silent
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -226,6 +204,8 @@ func (s *session) connect(ctx context.Context, hello request) error {
 		switch wasReset := isGone(err) && wire.Interrupted(err); {
 		case err == nil && s.route.dials:
 			return nil
+		case hello.Link != nil && errors.Is(err, context.DeadlineExceeded):
+			resets = 0 // an address that refuses may not be the peer's, and the right one is not yet known
 		case wasReset && resets < maxResets:
 			resets++
 		case isGone(err), errors.Is(err, errNotAccepting), err != nil && !hello.Resumes && !wire.Interrupted(err),
@@ -255,7 +235,7 @@ func (s *session) try(ctx context.Context, hello request, limit time.Duration) e
 	r, remote := s.route, s.remote
 	if hello.Generation = s.generation; r.dials {
 		r.tries++
-		hello.Generation = linkGeneration + r.tries
+		hello.Generation = r.tries
 	}
 	s.mu.Unlock()
 	raw, err := r.call(ctx, remote, hello)
@@ -272,19 +252,21 @@ func (s *session) try(ctx context.Context, hello request, limit time.Duration) e
 // call dials the other end's listener once. If it can, it uses only the address that has worked before, because another may be
 // silent or lead to a different host, and would then blur the answer.
 func (r *route) call(ctx context.Context, remote netip.Addr, hello request) (*wire.Conn, error) {
-	to, err := r.plane.addressOf(r.peer)
-	if err != nil {
-		return nil, err
-	}
+	to := r.to
 	if slices.Contains(to.Endpoint.Addrs, remote) {
 		to.Endpoint.Addrs = []netip.Addr{remote}
 	}
-	hello.Rank, hello.Session, hello.CallsBack = r.plane.Rank(), r.number, !r.dials
+	hello.Rank, hello.Session, hello.CallsBack = r.mesh.rank, r.number, !r.dials
 	var answer reply
 	raw, err := wire.Dial(ctx, to.Endpoint.Strings(), to.Secret, hello, &answer)
-	if err == nil && !answer.Accepted {
+	switch {
+	case err != nil:
+		return nil, err
+	case !answer.Accepted || hello.Link != nil && answer.Link == nil:
 		raw.Drop()
 		return nil, errNotAccepting
+	case hello.Link != nil:
+		r.greeted, r.to.Secret = answer.Link, answer.Link.Secret
 	}
-	return raw, err
+	return raw, nil
 }

@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"sync"
 	"time"
 
@@ -41,6 +42,7 @@ type keptFrame struct {
 
 // A session is a [FrameConn] that outlives its connections. Its methods may be called from any goroutine.
 type session struct {
+	route   *route
 	timeout time.Duration
 	running *sync.WaitGroup // its owner's
 	life    context.Context // ends with the session
@@ -49,7 +51,6 @@ type session struct {
 
 	mu         sync.Mutex
 	changed    sync.Cond
-	route      *route     // nil while the session cannot be repaired
 	raw        *wire.Conn // nil while it is broken
 	remote     netip.Addr // of the last connection
 	generation int        // the same; the dialing end numbers its tries
@@ -71,8 +72,8 @@ type session struct {
 }
 
 // newSession returns a session with no connection. Its goroutines are counted in running, and end after it does.
-func newSession(timeout time.Duration, running *sync.WaitGroup) *session {
-	s := &session{timeout: timeout, running: running, news: make(chan struct{}, 1)}
+func newSession(r *route, timeout time.Duration, running *sync.WaitGroup) *session {
+	s := &session{route: r, timeout: timeout, running: running, news: make(chan struct{}, 1)}
 	s.changed.L = &s.mu
 	s.life, s.stop = context.WithCancel(context.Background())
 	running.Go(s.maintain)
@@ -90,7 +91,7 @@ func (s *session) attach(raw *wire.Conn, generation int) {
 	if s.raw != nil {
 		s.raw.Drop()
 	}
-	s.raw, s.remote, s.generation, s.written, s.quietTicks = raw, raw.RemoteAddr(), generation, s.acked, 0
+	s.raw, s.remote, s.generation, s.written, s.quietTicks = raw, raw.RemoteAddr().Addr(), generation, s.acked, 0
 	s.ackNow = s.received > 0 // the last acknowledgement may be lost
 	s.setDoubted(false)
 	s.changed.Broadcast()
@@ -144,6 +145,16 @@ func (s *session) Receive() ([]byte, error) {
 	return payload, nil
 }
 
+// acknowledge tells the other end at once what has been received, if it does not know.
+func (s *session) acknowledge() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.owed > 0 {
+		s.ackNow = true
+		s.changed.Broadcast()
+	}
+}
+
 // Close makes pending calls return. The session goes on in the background until what was sent is delivered.
 func (s *session) Close() {
 	s.mu.Lock()
@@ -166,11 +177,12 @@ func (s *session) endAfter(limit time.Duration) {
 	}
 }
 
-// isCutOff reports whether any frame has yet to reach the other end's host, in a session that can be repaired.
-func (s *session) isCutOff() bool {
+// isCutOff reports whether a frame that matters may have yet to reach the other end's host.
+func (s *session) isCutOff(matters func(payload []byte) bool) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.route != nil && len(s.kept) > 0 && (s.raw == nil || s.written < s.acked+uint64(len(s.kept)) || s.raw.Unreceived())
+	return slices.ContainsFunc(s.kept, func(f keptFrame) bool { return matters(f.payload) }) &&
+		(s.raw == nil || s.written < s.acked+uint64(len(s.kept)) || s.raw.Unreceived())
 }
 
 // end ends the session at once, and tells the other end nothing.
@@ -244,8 +256,6 @@ func (s *session) read(raw *wire.Conn) {
 			if err := s.take(frame); err != nil {
 				s.endLocked(err)
 			}
-		case s.route == nil:
-			s.endLocked(err)
 		default:
 			raw.Drop()
 			s.raw = nil

@@ -27,7 +27,7 @@ func (s *Survivors) Rank() int { return slices.Index(s.Members, s.plane.Rank()) 
 func (s *Survivors) Size() int { return len(s.Members) }
 
 // ProvenAddrs returns the addresses at which the others have reached this rank.
-func (s *Survivors) ProvenAddrs() []netip.Addr { return s.plane.addrs }
+func (s *Survivors) ProvenAddrs() []netip.Addr { return s.plane.own.Endpoint.Addrs }
 
 // Close does nothing: the connections are the old control plane's.
 func (s *Survivors) Close() error { return nil }

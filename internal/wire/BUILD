@@ -13,7 +13,6 @@ go_library(
         "interfaces.go",
         "listener.go",
         "lobby.go",
-        "remote.go",
     ],
     cgo = True,
     importpath = "github.com/multipeer/multipeer/internal/wire",

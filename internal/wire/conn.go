@@ -128,6 +128,12 @@ func (c *Conn) LocalAddr() netip.Addr {
 	return addr.AddrPort().Addr().Unmap()
 }
 
+// RemoteAddr returns the address of the other end.
+func (c *Conn) RemoteAddr() netip.AddrPort {
+	addr, _ := c.raw.RemoteAddr().(*net.TCPAddr)
+	return netip.AddrPortFrom(addr.AddrPort().Addr().Unmap(), addr.AddrPort().Port())
+}
+
 // Control calls f with the socket's descriptor. Receive never reads ahead, so after a last frame the socket
 // can go on to carry something else.
 func (c *Conn) Control(f func(fd uintptr)) error {

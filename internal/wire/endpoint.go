@@ -32,7 +32,6 @@ func Listen(ctx context.Context, addrs []netip.Addr) (*net.TCPListener, Endpoint
 	if err != nil {
 		return nil, Endpoint{}, err
 	}
-	closeAtFork(l)
 	bound, _ := l.Addr().(*net.TCPAddr)
 	return l, Endpoint{Addrs: addrs[:min(len(addrs), MaxAddrs)], Port: bound.AddrPort().Port()}, nil
 }
@@ -42,8 +41,12 @@ func ListenAt(ctx context.Context, hostPort string) (*net.TCPListener, error) {
 	config := net.ListenConfig{KeepAlive: -1}
 	config.SetMultipathTCP(false)
 	l, err := config.Listen(ctx, "tcp", hostPort)
+	if err != nil {
+		return nil, err
+	}
 	tcp, _ := l.(*net.TCPListener)
-	return tcp, err
+	closeAtFork(tcp)
+	return tcp, nil
 }
 
 // Strings returns each address as "host:port".

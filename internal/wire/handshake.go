@@ -119,28 +119,31 @@ func dialerHandshake(raw net.Conn, opening string, secret []byte) (*Conn, error)
 
 // listenerHandshake runs the listener's side of the handshake. It returns [ErrRefused] or [ErrVersion] for a
 // multipeer process that cannot be admitted, and has then sent nothing.
-func listenerHandshake(raw net.Conn, secret []byte) (c *Conn, asks bool, err error) {
+func listenerHandshake(raw net.Conn, secrets [][]byte) (a Arrival, asks bool, err error) {
 	opening, err := readOpening(raw)
 	if err != nil {
-		return nil, false, err
+		return a, false, err
 	}
 	if asks = opening == askerOpening; asks {
-		secret = nil
+		secrets = [][]byte{nil}
 	}
 	message, err := readFrame(raw, maxHello)
 	if err != nil {
-		return nil, false, err
+		return a, false, err
 	}
-	handshake, err := newHandshake(opening, secret, false)
-	if err != nil {
-		return nil, false, err
+	for i, secret := range secrets {
+		handshake, err := newHandshake(opening, secret, false)
+		if err != nil {
+			return a, false, err
+		}
+		if _, _, _, err := handshake.ReadMessage(nil, message); err != nil {
+			continue
+		}
+		c := &Conn{raw: raw}
+		if message, c.in, c.out, err = handshake.WriteMessage(nil, nil); err != nil {
+			return a, false, err
+		}
+		return Arrival{Conn: c, Secret: i}, asks, writeOpening(raw, listenerOpening, message)
 	}
-	if _, _, _, err := handshake.ReadMessage(nil, message); err != nil {
-		return nil, false, ErrRefused
-	}
-	c = &Conn{raw: raw}
-	if message, c.in, c.out, err = handshake.WriteMessage(nil, nil); err != nil {
-		return nil, false, err
-	}
-	return c, asks, writeOpening(raw, listenerOpening, message)
+	return a, false, ErrRefused
 }

@@ -21,19 +21,20 @@ const (
 
 // An Arrival is an authenticated connection. Its dialer waits for one frame, the welcome.
 type Arrival struct {
-	Conn  *Conn
-	Hello []byte // JSON
+	Conn   *Conn
+	Hello  []byte // JSON
+	Secret int    // which of the listener's secrets the dialer has
 }
 
 // An Answerer answers a question of [Ask]. The question is JSON that anybody may have sent, and the answer is sent as
 // JSON. It is called from many goroutines, and must return when ctx ends.
 type Answerer func(ctx context.Context, question []byte) any
 
-// A Listener accepts connections on a socket, and delivers those whose dialer knows the secret. Each handshake has its
+// A Listener accepts connections on a socket, and delivers those whose dialer knows one of its secrets. Each handshake has its
 // own goroutine, so a slow or silent caller delays no other.
 type Listener struct {
 	socket   *net.TCPListener
-	secret   []byte
+	secrets  [][]byte
 	answer   Answerer // may be nil
 	arrivals chan Arrival
 	versions chan net.Addr
@@ -51,14 +52,14 @@ type starvation struct {
 }
 
 // NewListener starts to accept on the socket.
-func NewListener(socket *net.TCPListener, secret []byte) *Listener {
-	return NewAnsweringListener(socket, secret, nil)
+func NewListener(socket *net.TCPListener, secrets ...[]byte) *Listener {
+	return NewAnsweringListener(socket, nil, secrets...)
 }
 
 // NewAnsweringListener is [NewListener] for a listener that also answers [Ask].
-func NewAnsweringListener(socket *net.TCPListener, secret []byte, answer Answerer) *Listener {
+func NewAnsweringListener(socket *net.TCPListener, answer Answerer, secrets ...[]byte) *Listener {
 	ctx, stop := context.WithCancel(context.Background())
-	l := &Listener{socket: socket, secret: secret, answer: answer, arrivals: make(chan Arrival), versions: make(chan net.Addr, 1), stop: stop}
+	l := &Listener{socket: socket, secrets: secrets, answer: answer, arrivals: make(chan Arrival), versions: make(chan net.Addr, 1), stop: stop}
 	_ = socket.SetDeadline(time.Time{})
 	l.running.Go(func() { l.accept(ctx) })
 	return l
@@ -133,7 +134,7 @@ func (l *Listener) admit(ctx context.Context, raw net.Conn, leaveLobby func()) {
 	var a Arrival
 	var asks bool
 	err := runOrClose(limited, raw, func() (err error) {
-		if a.Conn, asks, err = listenerHandshake(raw, l.secret); err != nil {
+		if a, asks, err = listenerHandshake(raw, l.secrets); err != nil {
 			l.refuse(raw, err)
 			return err
 		}

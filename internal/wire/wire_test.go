@@ -235,7 +235,7 @@ func FuzzHandshake(f *testing.F) {
 		_, err := dialerHandshake(&script{says: bytes.NewReader(stream)}, dialerOpening, secret)
 		require.Error(t, err)
 		caller := &script{says: bytes.NewReader(stream)}
-		if _, asks, err := listenerHandshake(caller, secret); !asks {
+		if _, asks, err := listenerHandshake(caller, [][]byte{secret}); !asks {
 			require.Error(t, err)
 			require.Zero(t, caller.got, "a caller without the secret gets nothing that was made with the secret")
 		}

@@ -54,7 +54,7 @@ func (c *trial) check(o *outcome) (violations []violation) {
 		note(wrongBytes, p.report.Wrong > 0)
 		note(leaked, len(p.report.Leaks) > 0)
 		for _, err := range []string{p.report.Err, p.report.CloseErr} {
-			note(falseAlarm, err != "" && (c.Fault.harmless() || o.injection == nil || c.Fault == reset && o.injection.Stage >= exchanging))
+			note(falseAlarm, err != "" && (c.Fault.harmless() || o.injection == nil))
 		}
 		if !c.isVictim(rank) { // one that was cut off cannot know better than to blame the others
 			note(wrongBlame, !c.blamesRightly(p.report.Err))

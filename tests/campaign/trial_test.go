@@ -17,6 +17,7 @@ const (
 	// These must do no harm.
 	pause  fault = "pause"  // it is stopped for less than the deadline
 	outage fault = "outage" // its connections drop all packets for less than the deadline
+	reset  fault = "reset"  // one connection is reset
 	busy   fault = "busy"   // its program is busy for longer than the limit of silence, as in a checkpoint
 
 	// These must be blamed on it.
@@ -38,7 +39,6 @@ const (
 	loseHost fault = "lose-host" // its host is cut off for good
 
 	// These must be worked round, or blamed on it or on the other end of one of its connections.
-	reset   fault = "reset"   // one connection is reset, which must do no harm after New
 	isolate fault = "isolate" // all its sockets drop all packets, but it can make new ones
 	stall   fault = "stall"   // one connection drops all packets
 	refuse  fault = "refuse"  // one system call fails from now on
@@ -55,12 +55,14 @@ var faults = []fault{kill, freeze, reset, pause, refuse, stall, abort, outage, c
 
 var namespaceFaults = []fault{blackout, loseHost}
 
-func (f fault) harmless() bool { return f == pause || f == outage || f == busy || f == blackout }
+func (f fault) harmless() bool {
+	return f == pause || f == outage || f == reset || f == busy || f == blackout
+}
 func (f fault) kills() bool {
 	return f == kill || f == killForked || f == killTwo || f == killInShrink || f == killInGrow
 }
 func (f fault) needsNamespaces() bool { return slices.Contains(namespaceFaults, f) }
-func (f fault) twoEnded() bool        { return f == reset || f == stall || f == refuse || f == isolate }
+func (f fault) twoEnded() bool        { return f == stall || f == refuse || f == isolate }
 
 // betweenCalls reports whether the fault is the program's own doing, and so cannot come within a call.
 func (f fault) betweenCalls() bool {
@@ -135,9 +137,9 @@ func newTrial(seed uint64, among []fault, kind device.Kind, mostRanks int, deadl
 		c.Victim, first, last = random.IntN(c.Ranks+1), growing, growing
 		c.Delay *= 5
 	case blackout, loseHost:
-		c.Hosts, c.Deadline, c.Shrink = max(c.Hosts, 2), 3*deadline, c.Fault == loseHost
-		if first = allocating; c.Fault == loseHost { // set-up has a deadline of its own
-			last = lastRound
+		c.Hosts, c.Deadline, c.Shrink = max(c.Hosts, 2), 4*deadline, c.Fault == loseHost
+		if c.Fault == loseHost {
+			first, last = allocating, lastRound // set-up has a deadline of its own
 		}
 		c.Length = time.Duration(0.8 * random.Float64() * float64(c.Deadline))
 	case abort, leave:

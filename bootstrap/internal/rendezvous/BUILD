@@ -6,6 +6,7 @@ go_library(
         "member.go",
         "refusal.go",
         "rendezvous.go",
+        "return.go",
         "root.go",
         "secret.go",
     ],

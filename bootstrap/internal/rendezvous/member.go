@@ -2,6 +2,7 @@ package rendezvous
 
 import (
 	"context"
+	crand "crypto/rand"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -36,32 +37,55 @@ func At(root Root) Locator {
 	return func(context.Context, error) (Root, error) { return root, nil }
 }
 
+// A visit is a member's side of one meeting.
+type visit struct {
+	Rank
+	id       string
+	tries    int
+	timedOut bool   // the last try
+	root     Root   // the one that has been reached
+	missing  string // as the root has last said
+}
+
 // Join takes part in a meeting as any rank but rank 0. The root may start later.
 func Join(ctx context.Context, r Rank, locate Locator) (Result, error) {
-	conn, err := r.reach(ctx, locate)
+	v := &visit{Rank: r, id: crand.Text()}
+	conn, err := v.reach(ctx, locate)
 	if err != nil {
 		return Result{}, errors.Join(r.Err, err)
 	}
 	l, own, err := r.listen(ctx, []netip.Addr{conn.LocalAddr()})
-	mine := memberMessage{Endpoint: &own}
 	if err != nil {
-		mine = memberMessage{Error: err.Error()}
-	} else {
-		defer l.Close()
-	}
-	_ = conn.SendJSON(mine) // a root that has closed the connection may still have said why
-	last, rootErr := r.await(ctx, conn)
-	conn.Drop()
-	switch {
-	case err != nil:
+		_, _ = v.await(ctx, conn, memberMessage{Error: err.Error()})
 		return Result{}, fmt.Errorf("%v: %w", r.hello(), err)
-	case rootErr != nil:
-		return Result{}, rootErr
 	}
-	return r.connect(ctx, l, own, last)
+	last, err := v.await(ctx, conn, memberMessage{Endpoint: &own})
+	if err != nil {
+		_ = l.Close()
+		return Result{}, err
+	}
+	return r.connect(ctx, l, own, last, func() {})
 }
 
-func (r Rank) reach(ctx context.Context, locate Locator) (*wire.Conn, error) {
+// dial makes one try to reach the root. A try is given up early, since an outage may have caught it in its handshake. The
+// next then gets longer, since the root or the name service may only be slow.
+func (v *visit) dial(ctx context.Context) (*wire.Conn, error) {
+	limit := attemptLimit
+	if !v.timedOut {
+		limit = min(v.patience(), limit)
+	}
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	v.tries++
+	h := v.hello()
+	h.Visit, h.Try = v.id, v.tries
+	conn, err := wire.Dial(ctx, v.root.Addrs, v.root.Secret.Key, h, &rootMessage{})
+	v.timedOut = err != nil && ctx.Err() != nil
+	return conn, err
+}
+
+func (v *visit) reach(ctx context.Context, locate Locator) (*wire.Conn, error) {
+	r := v.Rank
 	var failed error
 	remind := time.Now().Add(reminderPeriod)
 	for pause := time.Millisecond; ; pause = min(pause*3/2, maxPause) {
@@ -69,9 +93,8 @@ func (r Rank) reach(ctx context.Context, locate Locator) (*wire.Conn, error) {
 		if err != nil {
 			return nil, err
 		}
-		attempt, cancel := context.WithTimeout(ctx, attemptLimit)
-		conn, err := wire.Dial(attempt, root.Addrs, root.Secret.Key, r.hello(), &rootMessage{})
-		cancel()
+		v.root = root
+		conn, err := v.dial(ctx)
 		if errors.Is(err, wire.ErrRefused) {
 			err = r.askWhyRefused(ctx, root, err)
 		}
@@ -98,8 +121,38 @@ func (r Rank) reach(ctx context.Context, locate Locator) (*wire.Conn, error) {
 	}
 }
 
-// await returns the root's last message.
-func (r Rank) await(ctx context.Context, conn *wire.Conn) (rootMessage, error) {
+// await gives the root the member's message, and returns the root's last. It closes conn.
+func (v *visit) await(ctx context.Context, conn *wire.Conn, mine memberMessage) (rootMessage, error) {
+	v.root.Addrs = []string{conn.RemoteAddr().String()}
+	last, err := v.converse(ctx, conn, mine)
+	for err != nil && ctx.Err() == nil {
+		if conn, err = v.comeBack(ctx); err != nil {
+			break
+		}
+		last, err = v.converse(ctx, conn, mine)
+	}
+	missing := ""
+	if v.missing != "" {
+		missing = ", while the ranks waited for " + v.missing
+	}
+	switch {
+	case last.Failure != nil:
+		return last, last.Failure
+	case err == nil:
+		return last, nil
+	case ctx.Err() == nil:
+		return last, fmt.Errorf("rank 0: lost%s: %w", missing, err)
+	case errors.Is(ctx.Err(), context.DeadlineExceeded):
+		return last, fmt.Errorf("rank 0: stopped answering%s: %w", missing, context.Cause(ctx))
+	}
+	return last, fmt.Errorf("%v: gave up%s: %w", v.hello(), missing, context.Cause(ctx))
+}
+
+// converse is await for as long as one connection lasts.
+func (v *visit) converse(ctx context.Context, conn *wire.Conn, mine memberMessage) (rootMessage, error) {
+	defer conn.Drop()
+	conn.LimitSilence(v.patience())
+	_ = conn.SendJSON(mine) // a root that has closed the connection may still have said why
 	defer context.AfterFunc(ctx, func() {
 		if !errors.Is(ctx.Err(), context.DeadlineExceeded) {
 			conn.Close()
@@ -108,29 +161,13 @@ func (r Rank) await(ctx context.Context, conn *wire.Conn) (rootMessage, error) {
 		conn.SetDeadline(time.Now().Add(answerLimit))
 		_ = conn.SendJSON(memberMessage{GivingUp: true})
 	})()
-	for missing := ""; ; {
+	for {
 		var msg rootMessage
-		err := conn.ReceiveJSON(&msg)
-		switch {
-		case msg.Failure != nil:
-			return msg, msg.Failure
-		case msg.Secret != nil:
-			return msg, nil
-		case err == nil:
-			missing = msg.Missing
-			r.noteMissing(missing)
-			r.Log.InfoContext(ctx, "waiting for ranks to start", "rank", r.Rank, "missing", missing)
-			continue
+		if err := conn.ReceiveJSON(&msg); err != nil || msg.Failure != nil || msg.Secret != nil {
+			return msg, err
 		}
-		if missing != "" {
-			missing = ", while the ranks waited for " + missing
-		}
-		switch {
-		case ctx.Err() == nil:
-			return msg, fmt.Errorf("rank 0: lost%s: %w", missing, err)
-		case errors.Is(ctx.Err(), context.DeadlineExceeded):
-			return msg, fmt.Errorf("rank 0: stopped answering%s: %w", missing, context.Cause(ctx))
-		}
-		return msg, fmt.Errorf("%v: gave up%s: %w", r.hello(), missing, context.Cause(ctx))
+		v.missing = msg.Missing
+		v.noteMissing(msg.Missing)
+		v.Log.InfoContext(ctx, "waiting for ranks to start", "rank", v.Rank.Rank, "missing", msg.Missing)
 	}
 }

@@ -3,7 +3,8 @@
 // Each rank connects to rank 0, the root, and says where it listens. The root checks the ranks against
 // each other and tells them which are missing. When all are there it gives each the addresses of its
 // neighbours and a fresh secret, and the connections close. From then on the root is a rank like any other.
-// The ranks other than the root are called members.
+// The ranks other than the root are called members. A member whose connection is reset or falls silent comes back on a
+// new one: see return.go.
 package rendezvous
 
 import (
@@ -63,6 +64,9 @@ type hello struct {
 	Host    string `json:"host"`
 	PID     int    `json:"pid"`
 	Machine string `json:"machine"`
+	// Visit is the same in all tries of one call of Join, which Try counts.
+	Visit string `json:"visit"`
+	Try   int    `json:"try"`
 }
 
 func (r Rank) hello() hello {
@@ -123,9 +127,19 @@ func (r Rank) listen(ctx context.Context, used []netip.Addr) (*net.TCPListener, 
 	return wire.Listen(ctx, addrs)
 }
 
-// connect builds the mesh from the root's last message.
-func (r Rank) connect(ctx context.Context, l *net.TCPListener, own wire.Endpoint, msg rootMessage) (Result, error) {
-	defer l.Close()
-	m, err := control.ConnectMesh(ctx, control.MeshConfig{Rank: r.Rank, Size: r.Size, Listener: l, Peers: msg.Peers, Secret: msg.Secret, Timeout: r.Timeout})
-	return Result{Mesh: m, Addrs: own.Addrs, LocalRank: msg.LocalRank}, err
+// connect builds the mesh from the root's last message. It calls linked once all ranks are in the mesh, and no rank
+// returns before all have done so.
+func (r Rank) connect(ctx context.Context, l *net.TCPListener, own wire.Endpoint, msg rootMessage, linked func()) (Result, error) {
+	m, err := control.ConnectMesh(ctx, control.MeshConfig{
+		Rank: r.Rank, Size: r.Size, Listener: l, Endpoint: own, Peers: msg.Peers, Secret: msg.Secret, Timeout: r.Timeout,
+	})
+	if err != nil {
+		return Result{}, err
+	}
+	linked()
+	if _, err := m.AllGather(ctx, "meet", nil); err != nil {
+		m.Close()
+		return Result{}, err
+	}
+	return Result{Mesh: m, Addrs: own.Addrs, LocalRank: msg.LocalRank}, nil
 }

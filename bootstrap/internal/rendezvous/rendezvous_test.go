@@ -7,6 +7,7 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"net/netip"
 	"strings"
 	"sync"
 	"testing"
@@ -154,16 +155,19 @@ func TestRootSaysWhoIsMissingAndMayCancel(t *testing.T) {
 }
 
 func TestRootThatDiesOrFreezes(t *testing.T) {
-	for want, end := range map[string]func(*wire.Conn){
-		"^rank 0: lost, while the ranks waited for rank 2":              (*wire.Conn).Close,
-		"^rank 0: stopped answering, while the ranks waited for rank 2": func(*wire.Conn) {},
+	for want, dies := range map[string]bool{
+		"^rank 0: lost, while the ranks waited for rank 2":              true,
+		"^rank 0: stopped answering, while the ranks waited for rank 2": false,
 	} {
 		j := newJob(t)
 		listener := wire.NewListener(j.listener, j.root.Secret.Key)
 		member := j.join(within(t, 500*time.Millisecond), rank(1, 3))
 		conn := (<-listener.Arrivals()).Conn
 		require.NoError(t, errors.Join(conn.SendJSON(rootMessage{}), conn.ReceiveJSON(&memberMessage{}), conn.SendJSON(rootMessage{Missing: "rank 2"})))
-		end(conn)
+		if dies {
+			require.NoError(t, j.listener.Close())
+			conn.Close()
+		}
 		allSay(t, want, member)
 		conn.Close()
 		listener.Close()
@@ -172,9 +176,16 @@ func TestRootThatDiesOrFreezes(t *testing.T) {
 
 func TestRankThatDiesWhileOthersWait(t *testing.T) {
 	j, ctx := newJob(t), t.Context()
-	root := j.host(ctx, rank(0, 3))
-	j.sendHello(rank(2, 3).hello()).Close()
-	allSay(t, "^rank 2 .*lost", root, j.join(ctx, rank(1, 3)))
+	root := j.host(ctx, rank(0, 4))
+	socket, endpoint, err := wire.Listen(ctx, []netip.Addr{wire.Loopback})
+	require.NoError(t, err)
+	conn := j.sendHello(rank(2, 4).hello())
+	require.NoError(t, conn.SendJSON(memberMessage{Endpoint: &endpoint}))
+	conn.Close()
+	probe, err := socket.Accept()
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(probe.Close(), socket.Close()))
+	allSay(t, "^rank 2 .*lost", root, j.join(ctx, rank(1, 4)))
 }
 
 func TestOtherCallersDoNotDisturbTheMeeting(t *testing.T) {

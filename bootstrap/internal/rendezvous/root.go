@@ -33,13 +33,21 @@ func Host(ctx context.Context, r Rank, l *net.TCPListener, secret Secret) (Resul
 		byRank: make([]*member, r.Size), events: make(chan event), over: make(chan struct{}),
 		refusals: make(chan refusal), refused: map[int]refusal{}, collected: make(chan struct{}),
 	}
-	m.listener = wire.NewAnsweringListener(l, secret.Key, m.answer)
+	m.listener = wire.NewAnsweringListener(l, m.answer, secret.Key)
 	socket, own, last, err := m.run(ctx)
-	m.shutDown(err == nil)
+	defer m.shutDown(err == nil)
 	if err != nil {
 		return Result{}, err
 	}
-	return r.connect(ctx, socket, own, last)
+	// No rank may finish, and come to a next meeting at this listener, while this one still admits.
+	stop := m.serveReturns()
+	defer stop()
+	return r.connect(ctx, socket, own, last, func() {
+		stop()
+		for _, mem := range m.members {
+			mem.conn.Drop() // it has its last message
+		}
+	})
 }
 
 // A meeting is the root's state. One goroutine owns it.
@@ -53,6 +61,7 @@ type meeting struct {
 	events             chan event
 	over               chan struct{}
 	sending, receiving sync.WaitGroup
+	watching           sync.WaitGroup
 
 	refusals  chan refusal
 	refused   map[int]refusal // by the rank that was claimed
@@ -61,19 +70,24 @@ type meeting struct {
 	otherVersion string // describes the first caller with another handshake, or is empty
 }
 
-// A member is the root's record of an authenticated connection.
+// A member is the root's record of an authenticated visit.
 type member struct {
 	hello
-	conn     *wire.Conn
-	outbox   chan rootMessage // holds the latest message that is not sent yet
-	endpoint *wire.Endpoint
+	conn         *wire.Conn       // its latest
+	outbox       chan rootMessage // holds the latest message if conn has not been sent it yet
+	latest       *rootMessage
+	endpoint     *wire.Endpoint
+	away         bool   // conn has ended, and the member may come back
+	stopWatching func() // see watch
 }
 
-// An event is a member's message, or the end of its connection.
+// An event is a member's message, the end of one of its connections, or its death.
 type event struct {
 	from *member
+	conn *wire.Conn
 	memberMessage
-	err error
+	err  error
+	dead bool
 }
 
 func (m *meeting) run(ctx context.Context) (l *net.TCPListener, own wire.Endpoint, last rootMessage, err error) {
@@ -114,14 +128,19 @@ func (m *meeting) collect(ctx context.Context) *failure {
 	defer ticker.Stop()
 	reminders := time.NewTicker(reminderPeriod)
 	defer reminders.Stop()
+	defer m.watching.Wait()
+	watching, stopWatching := context.WithCancel(ctx)
+	defer stopWatching()
 	var graceOver <-chan time.Time
 	for told := ""; m.ready < m.Size-1; {
 		var f *failure
 		select {
 		case a := <-m.listener.Arrivals():
-			f = m.register(m.admit(a))
+			if mem, isNew := m.admit(a); isNew {
+				f = m.register(mem)
+			}
 		case e := <-m.events:
-			f = m.handle(e)
+			f = m.handle(watching, e)
 		case r := <-m.refusals:
 			m.noteRefusal(ctx, r)
 		case from := <-m.listener.OtherVersions():
@@ -154,29 +173,45 @@ func (m *meeting) collect(ctx context.Context) *failure {
 	return nil
 }
 
-// admit starts to serve a connection.
-func (m *meeting) admit(a wire.Arrival) *member {
-	mem := &member{conn: a.Conn, outbox: make(chan rootMessage, 1)}
-	_ = json.Unmarshal(a.Hello, &mem.hello) // what cannot be read stays zero, which register refuses
+func readHello(a wire.Arrival) (h hello) {
+	_ = json.Unmarshal(a.Hello, &h) // what cannot be read stays zero, which register refuses
+	return h
+}
+
+// admit returns the member that has made a connection.
+func (m *meeting) admit(a wire.Arrival) (mem *member, isNew bool) {
+	h := readHello(a)
+	if mem = m.returned(h); mem != nil {
+		m.readmit(mem, h, a.Conn)
+		return mem, false
+	}
+	mem = &member{hello: h, stopWatching: func() {}}
 	m.members = append(m.members, mem)
+	m.serve(mem, a.Conn)
+	return mem, true
+}
+
+// serve starts to write and read a member's connection.
+func (m *meeting) serve(mem *member, conn *wire.Conn) {
+	outbox := make(chan rootMessage, 1)
+	mem.conn, mem.outbox, mem.away = conn, outbox, false
 	m.sending.Go(func() {
-		_ = mem.conn.SendJSON(rootMessage{}) // the welcome; the reader notices a broken connection
-		for msg := range mem.outbox {
-			_ = mem.conn.SendJSON(msg)
+		_ = conn.SendJSON(rootMessage{}) // the welcome; the reader notices a broken connection
+		for msg := range outbox {
+			_ = conn.SendJSON(msg)
 		}
 	})
 	m.receiving.Go(func() {
 		for e := (event{}); e.err == nil; {
-			e = event{from: mem}
-			e.err = mem.conn.ReceiveJSON(&e.memberMessage)
+			e = event{from: mem, conn: conn}
+			e.err = conn.ReceiveJSON(&e.memberMessage)
 			select {
 			case m.events <- e:
 			case <-m.over:
 			}
 		}
-		mem.conn.Close()
+		conn.Close()
 	})
-	return mem
 }
 
 // register checks a member against the root and the earlier members, and enters it under its rank.
@@ -196,10 +231,15 @@ func (m *meeting) register(mem *member) *failure {
 	return failf("two processes claim rank %d: pid %d on %s and pid %d on %s", mem.Rank, first.PID, first.Host, mem.PID, mem.Host)
 }
 
-func (m *meeting) handle(e event) *failure {
+func (m *meeting) handle(ctx context.Context, e event) *failure {
 	switch {
+	case e.conn != e.from.conn: // the member has come back since
+	case e.dead:
+		e.from.away = false
+		return failf("%v: lost while the ranks waited for %s; it died or gave up", e.from, m.missing())
 	case e.err != nil:
-		return failf("%v: lost while the ranks waited for %s; it died, or its connection to rank 0 was cut", e.from, m.missing())
+		e.from.away = true
+		m.watch(ctx, e.from)
 	case e.GivingUp:
 		return m.late()
 	case e.Endpoint == nil:
@@ -244,6 +284,7 @@ func (mem *member) send(msg rootMessage) {
 	default:
 	}
 	mem.outbox <- msg
+	mem.latest = &msg
 }
 
 func (m *meeting) broadcast(msg rootMessage) {
@@ -254,8 +295,6 @@ func (m *meeting) broadcast(msg rootMessage) {
 
 // sendAddresses gives every member its last message, and returns the root's own.
 func (m *meeting) sendAddresses(own wire.Endpoint) rootMessage {
-	// No rank may finish, and come to a next meeting at this listener, while this one still admits.
-	m.listener.Close()
 	secret := wire.NewSecret()
 	m.byRank[0] = &member{hello: m.hello(), endpoint: &own, outbox: make(chan rootMessage, 1)}
 	ranksOn := map[string]int{}
@@ -281,7 +320,9 @@ func (m *meeting) announce(ctx context.Context, f *failure) {
 	told, size := map[int]bool{0: true}, m.Size
 	note := func(mem *member) { told[mem.Rank], size = true, max(size, mem.Size) }
 	for _, mem := range m.members {
-		note(mem)
+		if !mem.away {
+			note(mem)
+		}
 	}
 	for rank, r := range m.refused {
 		if r.difference == otherFile {
@@ -291,7 +332,7 @@ func (m *meeting) announce(ctx context.Context, f *failure) {
 	for len(told) < size {
 		select {
 		case a := <-m.listener.Arrivals():
-			mem := m.admit(a)
+			mem, _ := m.admit(a)
 			mem.send(rootMessage{Failure: f})
 			note(mem)
 		case <-ctx.Done():

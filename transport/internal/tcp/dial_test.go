@@ -5,14 +5,11 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"io"
 	"math"
 	"math/rand/v2"
-	"net"
 	"net/netip"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -23,71 +20,17 @@ import (
 	"github.com/multipeer/multipeer/internal/flow"
 	"github.com/multipeer/multipeer/internal/queue"
 	"github.com/multipeer/multipeer/internal/testkit/devicetest"
+	"github.com/multipeer/multipeer/internal/testkit/jobtest"
 	"github.com/multipeer/multipeer/internal/wire"
 	"github.com/multipeer/multipeer/socket"
 )
 
-// A badNetwork carries the connections of a pair, and spoils some after a number of bytes in one direction.
-type badNetwork struct {
-	swallows bool // a spoilt connection falls silent, and is not reset
-	spoilt   atomic.Int32
-
-	mu       sync.Mutex
-	lifetime func() int64 // of the next direction of a connection
-}
-
-const forever = math.MaxInt64
-
-// carry makes an end dial its peer through the network.
-func (n *badNetwork) carry(e *end) {
-	ctx, cancel := context.WithCancel(e.ctx)
-	listener, endpoint, err := wire.Listen(ctx, []netip.Addr{wire.Loopback})
-	require.NoError(e, err)
+// dialThrough makes an end dial its peer through a network.
+func (e *end) dialThrough(n *jobtest.BadNetwork) {
 	e.network.mu.Lock()
-	address := &e.network.peers[e.peer.number()].address
-	target := address.Endpoint.Strings()[0]
-	address.Endpoint = endpoint
-	e.network.mu.Unlock()
-	var running sync.WaitGroup
-	e.Cleanup(func() {
-		cancel()
-		listener.Close()
-		running.Wait()
-	})
-	running.Go(func() {
-		for near, err := listener.AcceptTCP(); err == nil; near, err = listener.AcceptTCP() {
-			far, err := new(net.Dialer).DialContext(ctx, "tcp", target)
-			if err != nil {
-				near.Close()
-				continue
-			}
-			both := [2]*net.TCPConn{near, far.(*net.TCPConn)}
-			context.AfterFunc(ctx, func() { reset(both) })
-			running.Go(func() { n.forward(both) })
-			running.Go(func() { n.forward([2]*net.TCPConn{both[1], both[0]}) })
-		}
-	})
-}
-
-func (n *badNetwork) forward(c [2]*net.TCPConn) {
-	from, to := struct{ io.Reader }{c[0]}, struct{ io.Writer }{c[1]} // which hides splice, and so its pipes
-	n.mu.Lock()
-	lifetime := n.lifetime()
-	n.mu.Unlock()
-	if _, err := io.CopyN(to, from, lifetime); err == nil {
-		if n.spoilt.Add(1); n.swallows {
-			_, _ = io.Copy(io.Discard, from)
-			return
-		}
-	}
-	reset(c)
-}
-
-func reset(both [2]*net.TCPConn) {
-	for _, c := range both {
-		_ = c.SetLinger(0)
-		c.Close()
-	}
+	defer e.network.mu.Unlock()
+	endpoint := &e.network.peers[e.peer.number()].address.Endpoint
+	*endpoint = wire.Endpoint{Addrs: []netip.Addr{wire.Loopback}, Port: n.Carry(e, endpoint.Strings()[0]).Port()}
 }
 
 const (
@@ -136,14 +79,14 @@ func TestRequestsTakeEffectOnceThroughResets(t *testing.T) {
 		seed, s.Flows = seed+1, 2
 		a, b := s.pair(t)
 		random := rand.New(rand.NewPCG(seed, 0))
-		n := &badNetwork{lifetime: func() int64 {
+		n := &jobtest.BadNetwork{Lifetime: func() int64 {
 			if random.IntN(3) > 0 {
-				return forever
+				return jobtest.Forever
 			}
 			return int64(math.Pow(2, 5+15*random.Float64())) // in a handshake as well as in a transfer
 		}}
-		n.carry(a)
-		n.carry(b)
+		a.dialThrough(n)
+		b.dialThrough(n)
 		var running sync.WaitGroup
 		for _, e := range []*end{a, b} {
 			running.Go(func() {
@@ -151,7 +94,7 @@ func TestRequestsTakeEffectOnceThroughResets(t *testing.T) {
 					if round%4 == 0 {
 						e.cut(0) // its connections may all be ones that would last
 					}
-					return n.spoilt.Load() >= resets || t.Failed()
+					return n.Spoilt.Load() >= resets || t.Failed()
 				})
 			})
 		}
@@ -163,17 +106,13 @@ func TestRequestsTakeEffectOnceThroughResets(t *testing.T) {
 func TestSilentConnectionIsReplaced(t *testing.T) {
 	const size = 1 << 20
 	a, b := setup{Options: socket.Options{Flows: 1}, dev: devicetest.Host(t), windowBytes: size, timeout: 8 * time.Second}.pair(t)
-	lifetimes := []int64{50, 50, size / 2, size / 2} // the first handshake, and then the first flow
-	n := &badNetwork{swallows: true, lifetime: func() (next int64) {
-		next, lifetimes = lifetimes[0], append(lifetimes[1:], forever)
-		return next
-	}}
-	n.carry(a)
+	n := &jobtest.BadNetwork{Swallows: true, Lifetime: jobtest.Lifetimes(50, 50, size/2, size/2)} // the first handshake, and then the first flow
+	a.dialThrough(n)
 	data := noise(0, size)
 	require.NoError(t, a.window.Write(0, data))
 	a.run(a.request(queue.Write, 0, 0, size))
 	assert.True(t, bytes.Equal(data, b.contents()))
-	assert.NotZero(t, n.spoilt.Load())
+	assert.NotZero(t, n.Spoilt.Load())
 	assert.Empty(t, append(a.reported(), b.reported()...))
 }
 
