@@ -12,13 +12,13 @@ networked() {
     ./*_test.go | paste -sd '|'
 }
 
-# suites NETWORK ARGUMENT... One emulated CPU can neither afford eight ranks or the checking mode, nor reorder memory.
+# suites NETWORK ARGUMENT... One emulated CPU cannot afford the largest tests or the checking mode, nor reorder memory.
 suites() {
   local folder
   for folder in transport tests/kernels; do
     (cd "$folder" &&
       RANKTEST_NETWORK=$1 "$SOFTROCE_PROGRAMS/${folder##*/}.test" \
-        -test.run "$(networked)" -test.skip 'TestEightRanks|TestLitmus|TestTheCheckingMode|/^stub' -test.short "${@:2}")
+        -test.run "$(networked)" -test.skip 'TestEightRanks|TestManyBuffers|TestLitmus|TestTheCheckingMode|/^stub' -test.short "${@:2}")
   done
 }
 
