@@ -46,7 +46,7 @@ def test_ctrl_c_ends_a_wait(wait):
 
 def test_ctrl_c_ends_the_wait_of_close_for_a_stopped_peer():
     program = """
-        import multipeer, numpy, os, signal, threading
+        import multipeer, numpy, signal, threading
         signal.signal(signal.SIGINT, signal.default_int_handler)
         t = multipeer.Transport.from_env(device_kind="host", transport="tcp", timeout=3600)
         t.enable_calls()
@@ -54,8 +54,7 @@ def test_ctrl_c_ends_the_wait_of_close_for_a_stopped_peer():
         t.world.put(1 - t.rank, array[:4], array[4:])
         t.world.flush()
         t.barrier()
-        if t.rank == 1:
-            os.kill(os.getpid(), signal.SIGSTOP)
+        print("ready", flush=True)
         input()
         t.world.put(1, array[:4], array[4:])
         threading.Timer(0.3, lambda: print("closing", flush=True)).start()
@@ -72,8 +71,11 @@ def test_ctrl_c_ends_the_wait_of_close_for_a_stopped_peer():
         }
         first = env | {"MULTIPEER_RANK": "0", "MULTIPEER_LISTEN_FD": str(root.fileno())}
         closer = start(program, env=first, pass_fds=[root.fileno()], stdin=subprocess.PIPE)
-    with start(program, env=env | {"MULTIPEER_RANK": "1"}) as peer:
+    with start(program, env=env | {"MULTIPEER_RANK": "1"}, stdin=subprocess.PIPE) as peer:
         try:
+            # A rank may leave a barrier before its own part is sent, so both must be past it.
+            assert closer.stdout.readline() == peer.stdout.readline() == "ready\n"
+            peer.send_signal(signal.SIGSTOP)
             assert os.WIFSTOPPED(os.waitpid(peer.pid, os.WUNTRACED)[1])
             print(file=closer.stdin, flush=True)
             assert closer.stdout.readline() == "closing\n"
@@ -81,6 +83,7 @@ def test_ctrl_c_ends_the_wait_of_close_for_a_stopped_peer():
             assert output(closer) == "interrupted\n"
         finally:
             peer.kill()
+            closer.kill()
 
 
 def test_a_child_of_fork_can_use_the_library_only_if_it_loads_it():
