@@ -128,20 +128,16 @@ func (p *Plane) Dial(ctx context.Context, peer int) (*PairConn, error) {
 	if peer == p.Rank() {
 		return NewPairConn(ctx, nil, peer, peer), nil
 	}
-	return p.dialDirect(ctx, peer, "")
+	return p.dialDirect(ctx, peer, request{})
 }
 
 // CallService connects to the handler that another rank has given to [Plane.Serve]. The connection ends with ctx.
 func (p *Plane) CallService(ctx context.Context, peer int, service string) (*PairConn, error) {
-	conn, err := p.dial(ctx, peer, request{Service: service})
-	if err != nil {
-		return nil, err
-	}
-	return NewPairConn(ctx, conn, p.Rank(), peer), nil
+	return p.dialDirect(ctx, peer, request{Service: service})
 }
 
-func (p *Plane) dialDirect(ctx context.Context, peer int, about topic) (*PairConn, error) {
-	conn, err := p.dial(ctx, peer, request{Topic: about})
+func (p *Plane) dialDirect(ctx context.Context, peer int, hello request) (*PairConn, error) {
+	conn, err := p.dial(ctx, peer, hello)
 	if err != nil {
 		return nil, err
 	}

@@ -65,7 +65,7 @@ func (p *Plane) hostMayBeUp(ctx context.Context, rank int) bool {
 
 // askWitness reports whether the witness finds that a rank's host may be up.
 func (p *Plane) askWitness(ctx context.Context, witness, rank int) (up bool) {
-	conn, err := p.dialDirect(ctx, witness, topicWitness)
+	conn, err := p.dialDirect(ctx, witness, request{Topic: topicWitness})
 	if err != nil {
 		return false
 	}

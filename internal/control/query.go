@@ -34,7 +34,7 @@ const longestQuery = 2
 // ask reads another rank's answer into what answer points to, unless that is nil. If the rank has published an error, ask
 // returns it as a [*StepError].
 func (p *Plane) ask(ctx context.Context, rank int, about topic, answer any) error {
-	conn, err := p.dialDirect(ctx, rank, about)
+	conn, err := p.dialDirect(ctx, rank, request{Topic: about})
 	if err != nil {
 		return err
 	}

@@ -276,7 +276,7 @@ func (c *regroupCall) keepCalling(ctx context.Context, rank int) {
 func (c *regroupCall) call(ctx context.Context, rank int) error {
 	ctx, cancel := context.WithTimeout(ctx, tryLimit(c.plane.timeout))
 	defer cancel()
-	conn, err := c.plane.dialDirect(ctx, rank, topicRegroup)
+	conn, err := c.plane.dialDirect(ctx, rank, request{Topic: topicRegroup})
 	if err == nil {
 		defer conn.Close()
 		return c.swapStates(conn)

@@ -84,7 +84,7 @@ func (m *Mesh) session(id sessionID, to address) (s *session, isNew bool) {
 	if s = m.sessions.byID[id]; s != nil || m.sessions.closed {
 		return s, false
 	}
-	s = newSession(&route{sessionID: id, mesh: m, to: to}, m.timeout, &m.sessions.running)
+	s = newSession(&route{sessionID: id, mesh: m, to: to})
 	m.sessions.byID[id] = s
 	return s, true
 }

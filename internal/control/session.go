@@ -44,7 +44,6 @@ type keptFrame struct {
 type session struct {
 	route   *route
 	timeout time.Duration
-	running *sync.WaitGroup // its owner's
 	life    context.Context // ends with the session
 	stop    context.CancelFunc
 	news    chan struct{} // wakes the goroutine that repairs: doubted has changed
@@ -71,12 +70,12 @@ type session struct {
 	err                error // why it has ended
 }
 
-// newSession returns a session with no connection. Its goroutines are counted in running, and end after it does.
-func newSession(r *route, timeout time.Duration, running *sync.WaitGroup) *session {
-	s := &session{route: r, timeout: timeout, running: running, news: make(chan struct{}, 1)}
+// newSession returns a session with no connection. Its goroutines are counted by its mesh, and end after it does.
+func newSession(r *route) *session {
+	s := &session{route: r, timeout: r.mesh.timeout, news: make(chan struct{}, 1)}
 	s.changed.L = &s.mu
 	s.life, s.stop = context.WithCancel(context.Background())
-	running.Go(s.maintain)
+	r.mesh.sessions.running.Go(s.maintain)
 	return s
 }
 
@@ -95,8 +94,8 @@ func (s *session) attach(raw *wire.Conn, generation int) {
 	s.ackNow = s.received > 0 // the last acknowledgement may be lost
 	s.setDoubted(false)
 	s.changed.Broadcast()
-	s.running.Go(func() { s.read(raw) })
-	s.running.Go(func() { s.write(raw) })
+	s.route.mesh.sessions.running.Go(func() { s.read(raw) })
+	s.route.mesh.sessions.running.Go(func() { s.write(raw) })
 }
 
 // Send returns when the operating system has taken the frame, or at once while the connection is broken. The payload must not

@@ -112,9 +112,7 @@ func (v *visit) reach(ctx context.Context, locate Locator) (*wire.Conn, error) {
 			remind = time.Now().Add(reminderPeriod)
 			r.Log.WarnContext(ctx, "still waiting for rank 0", "rank", r.Rank, "err", failed)
 		}
-		select {
-		case <-time.After(pause/2 + rand.N(pause/2)): // spread out, for the sake of the root's backlog
-		case <-ctx.Done():
+		if !sleep(ctx, pause/2+rand.N(pause/2)) { // spread out, for the sake of the root's backlog
 			return nil, fmt.Errorf("rank 0 could not be reached from %v (%s); check that it starts, and that no firewall is between: %w",
 				r.hello(), failed.Error(), context.Cause(ctx))
 		}

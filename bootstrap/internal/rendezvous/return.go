@@ -107,8 +107,9 @@ func (m *meeting) serveReturns() (stop func()) {
 		for {
 			select {
 			case a := <-m.listener.Arrivals():
-				if h := readHello(a); m.returned(h) != nil {
-					m.readmit(m.returned(h), h, a.Conn)
+				h := readHello(a)
+				if mem := m.returned(h); mem != nil {
+					m.readmit(mem, h, a.Conn)
 				} else {
 					a.Conn.Close()
 				}
