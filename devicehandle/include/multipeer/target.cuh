@@ -242,8 +242,9 @@ class Target {
     if ((grain % 8 == 0) & (c.bytes <= 8 * group.size())) {
       if (mine < c.bytes) detail::store(dst + mine, detail::load<uint64_t>(src + mine));
     } else if ((grain % 16 == 0) & (!Group::kHasScratch | (c.bytes <= 128 * group.size()))) {
-      detail::copy_vectors<4, false>({group.rank(), group.size()}, {src, dst, nullptr, c.bytes, 0},
-                                     0, c.bytes, detail::Identity{});
+      detail::copy_vectors<detail::kRoundVectors, false>({group.rank(), group.size()},
+                                                         {src, dst, nullptr, c.bytes, 0}, 0,
+                                                         c.bytes, detail::Identity{});
     } else {
       detail::copy_general(group, src, dst, c.bytes);
     }

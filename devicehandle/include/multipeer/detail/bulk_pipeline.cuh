@@ -11,10 +11,9 @@ namespace multipeer::detail {
 class BulkPipeline {
  public:
   // Whether the engine can copy between buffers with these addresses, and is worth starting.
-  // Threads are quicker for a copy that they can load in two rounds.
   template <class Group, class... Pointers>
   MULTIPEER_FN static bool suits(const Group& group, size_t bytes, Pointers... buffers) {
-    return bytes > group.size() * size_t{128} && bytes >= 4096 &&
+    return bytes > group.size() * size_t{kStepBytes} && bytes >= 4096 &&
            group.scratch_bytes() >= 8 * 1024 && bulk_stages_in(group.scratch()) &&
            ((buffers == nullptr || (address(buffers) % 16 == 0 && bulk_reaches(buffers))) && ...);
   }

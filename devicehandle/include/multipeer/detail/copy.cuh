@@ -20,6 +20,12 @@ struct Threads {
   unsigned rank, size;
 };
 
+// What a thread has under way in one round of an aligned copy.
+constexpr uint32_t kRoundVectors = 4, kRoundBytes = kRoundVectors * sizeof(Vector);
+
+// Up to two rounds, threads are quicker than the copy engine, and take no longer than a report.
+constexpr uint32_t kStepBytes = 2 * kRoundBytes;
+
 // Loads up to eight bytes from any address, as the low bytes of a word.
 MULTIPEER_COLD uint64_t load_bytes(const char* p, uint32_t bytes) {
   uint64_t word = 0;
@@ -103,7 +109,7 @@ MULTIPEER_FN void copy(Threads threads, const Piece& p, const F& f) {
   const size_t body = p.bytes < edges ? 0 : (p.bytes - edges) / 16 * 16;
 
   if (skew == 0) {
-    copy_vectors<4, false>(threads, p, head, head + body, f);
+    copy_vectors<kRoundVectors, false>(threads, p, head, head + body, f);
   } else {
     copy_vectors<2, true>(threads, p, head, head + body, f);
   }

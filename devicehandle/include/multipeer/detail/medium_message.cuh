@@ -10,14 +10,11 @@
 
 namespace multipeer::detail {
 
-// What a thread has under way in one round of a copy.
-constexpr uint32_t kRoundVectors = 4, kRoundBytes = kRoundVectors * sizeof(Vector);
-
 template <class Group>
 MULTIPEER_FN bool is_medium(const Group& group, const ChannelData& channel, const void* buffer,
                             size_t bytes) {
-  if constexpr (Group::kHasScratch) {  // the copy engine is quicker for more than two rounds
-    if (group.scratch_bytes() != 0 && bytes > 2 * kRoundBytes * group.size()) return false;
+  if constexpr (Group::kHasScratch) {  // a longer one is for the copy engine
+    if (group.scratch_bytes() != 0 && bytes > kStepBytes * group.size()) return false;
   }
   return channel.mapped() & (buffer != nullptr) & ((address(buffer) | bytes) % 16 == 0) &
          is_staged(bytes) & (bytes <= channel.shape.buffered_bytes());
@@ -45,7 +42,7 @@ MULTIPEER_FN bool try_send_medium(const Group& group, const ChannelData& to, con
   const unsigned spared = overlaps ? 32 : 0;
   const Threads threads{group.rank() - spared, group.size() - spared};
   const uint32_t limit =
-      round_up(overlaps ? least(bytes / 2, 2 * kRoundBytes * threads.size) : bytes, kAlign);
+      round_up(overlaps ? least(bytes / 2, kStepBytes * threads.size) : bytes, kAlign);
   MULTIPEER_NO_UNROLL
   do {
     const uint32_t step = out.span(limit);

@@ -16,13 +16,13 @@ constexpr unsigned kThreadsToSpareAWarp = 256;
 // deadlock.
 template <class Group, class Route, class F>
 MULTIPEER_FN bool run_with_threads(const Group& group, Route& route, size_t bytes, const F& f) {
-  // A step of two rounds of loads takes as long as a report. Longer ones only delay the receiver.
-  constexpr uint32_t kThreadBytes = 128, kLeastLimit = 32 * 1024;
-  const bool overlaps = bytes > kThreadBytes * group.size();
+  // Longer steps would only delay the receiver.
+  constexpr uint32_t kLeastLimit = 32 * 1024;
+  const bool overlaps = bytes > kStepBytes * group.size();
   const unsigned spared = overlaps && group.size() >= kThreadsToSpareAWarp ? 32 : 0;
   const Threads threads{group.rank() - spared, group.size() - spared};
   const uint32_t limit =
-      kThreadBytes * threads.size < kLeastLimit ? kLeastLimit : kThreadBytes * threads.size;
+      kStepBytes * threads.size < kLeastLimit ? kLeastLimit : kStepBytes * threads.size;
 
   for (bool ready = false;;) {
     const Marks done = route.marks();
