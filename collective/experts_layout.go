@@ -196,7 +196,9 @@ type windowPlan struct {
 }
 
 func (p *windowPlan) take(bytes int) (offset int) {
-	offset = p.bytes
+	if offset = p.bytes; bytes >= page {
+		offset = roundUp(offset, page)
+	}
 	p.sizes[offset], p.bytes = bytes, offset+roundUp(max(bytes, 1), line)
 	return offset
 }

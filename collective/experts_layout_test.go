@@ -72,3 +72,15 @@ func TestEachRankHasOneBoxInEachOtherDomain(t *testing.T) {
 		}
 	}
 }
+
+func TestLargePartsOfALayerStartOnAPage(t *testing.T) {
+	random, plan := rand.New(rand.NewPCG(2, 2)), windowPlan{sizes: map[int]int{}}
+	for end := 0; end < 1<<20; {
+		bytes := random.IntN(3 * page / 2)
+		offset := plan.take(bytes)
+		require.GreaterOrEqual(t, offset, end)
+		if end = offset + bytes; bytes >= page {
+			require.Zero(t, offset%page)
+		}
+	}
+}

@@ -37,10 +37,11 @@ const (
 )
 
 const (
-	line        = 128 // bytes on which the parts of a lane, and the shares of blocks, start
-	rows        = 3   // of a lane
-	headerBytes = 128 // before the piece in a slot
-	countsBytes = 88  // for each member
+	line        = 128  // bytes on which the parts of a lane, and the shares of blocks, start
+	page        = 4096 // and on which large ranges do: a GPU writes them a tenth slower from just any line
+	rows        = 3    // of a lane
+	headerBytes = 128  // before the piece in a slot
+	countsBytes = 88   // for each member
 
 	// Each member needs slots for every other member's packets, of four times their data. So the limit for that data shrinks
 	// as the domain grows.
