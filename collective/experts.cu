@@ -16,26 +16,27 @@ MULTIPEER_FN void fetch_ahead(const Communicator& comm, const Layer& layer,
   if (block.rank() != block.size() / 2) return;
   base::prefetch(layer.local<Progress>(layer.progress) + block.id());
   base::prefetch(layer.local<char>(layer.members));
+  base::prefetch(layer.local<char>(layer.mates));
   base::prefetch(request.route);
   base::prefetch(&w.watch(-1).rank->failed);
   if (block.id() == 0) base::prefetch(w.counters(0)), base::prefetch(w.bases());
 }
 
-#define MULTIPEER_EXPERTS_KERNEL(name, Worker)                                                   \
+#define MULTIPEER_EXPERTS_KERNEL(name, Worker, kAcross)                                          \
   extern "C" __global__ void __launch_bounds__(512, 1) name(                                     \
       const __grid_constant__ Communicator comm, const __grid_constant__ Lifetimes lifetimes,    \
       Turn turn, const __grid_constant__ Layer layer, const __grid_constant__ Request request) { \
     stream::await_kernels_before();                                                              \
-    if (request.has(kSends)) release_early(comm);                                                \
+    Exchange<kAcross>::release_early(comm, request);                                             \
     fetch_ahead(comm, layer, request);                                                           \
-    const auto work = [&] { Worker(comm, layer, request).run(); };                               \
+    const auto work = [&] { Worker<kAcross>(comm, layer, request).run(); };                      \
     guarded(comm, lifetimes, turn, work, layer.window, request.lifetimes[0],                     \
             request.lifetimes[1]);                                                               \
   }
 
-MULTIPEER_EXPERTS_KERNEL(mp_layer_dispatch_within, Dispatcher<false>)
-MULTIPEER_EXPERTS_KERNEL(mp_layer_combine_within, Combiner<false>)
-MULTIPEER_EXPERTS_KERNEL(mp_layer_dispatch_across, Dispatcher<true>)
-MULTIPEER_EXPERTS_KERNEL(mp_layer_combine_across, Combiner<true>)
+MULTIPEER_EXPERTS_KERNEL(mp_layer_dispatch_within, Dispatcher, false)
+MULTIPEER_EXPERTS_KERNEL(mp_layer_combine_within, Combiner, false)
+MULTIPEER_EXPERTS_KERNEL(mp_layer_dispatch_across, Dispatcher, true)
+MULTIPEER_EXPERTS_KERNEL(mp_layer_combine_across, Combiner, true)
 
 }  // namespace multipeer::collective::experts

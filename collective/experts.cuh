@@ -212,12 +212,31 @@ struct Span {
   }
 };
 
-// Shares the numbers from `first` to `end` among the block's first threads.
+// A block's first threads: by default all of them.
+struct Crew {
+  uint32_t size = this_block().size();
+
+  // Leaves the last warp to other work, unless it is the only one.
+  MULTIPEER_FN static Crew without_last_warp() {
+    const uint32_t threads = this_block().size();
+    return {threads > 32 ? threads - 32 : threads};
+  }
+
+  MULTIPEER_FN bool has_this_thread() const { return this_block().rank() < size; }
+  MULTIPEER_FN void sync() const { base::named_barrier(1, size); }
+  MULTIPEER_FN bool all(bool vote) const { return base::named_barrier(1, size, vote); }
+
+  // Shares the numbers from `first` to `end` among its threads.
+  template <class F>
+  MULTIPEER_FN void for_each(uint32_t first, uint32_t end, const F& f) const {
+    MULTIPEER_NO_UNROLL
+    for (uint32_t i = first + this_block().rank(); i < end; i += size) f(i);
+  }
+};
+
 template <class F>
-MULTIPEER_FN void for_each(uint32_t first, uint32_t end, const F& f,
-                           uint32_t threads = this_block().size()) {
-  MULTIPEER_NO_UNROLL
-  for (uint32_t i = first + this_block().rank(); i < end; i += threads) f(i);
+MULTIPEER_FN void for_each(uint32_t first, uint32_t end, const F& f) {
+  Crew{}.for_each(first, end, f);
 }
 
 // The threads that run in lockstep. On the host device each runs alone.

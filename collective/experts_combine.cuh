@@ -31,13 +31,13 @@ class Combiner {
 
   MULTIPEER_FN bool send() const {
     x_.note(kCombined);
-    x_.signal(kReady);
     if constexpr (kAcross) {
+      x_.signal(kReady);
       if (!x_.block.all(x_.meet() && x_.await(kReady))) return false;
       const uint32_t end = layer_.outboxes + layer_.sources;
       for (uint32_t box = layer_.outboxes; box < end; ++box) {
-        gather(x_.parts.relayed(box), x_.parts.crossing()[box], in_box(box), false,
-               [] { return true; });
+        gather({}, x_.parts.relayed(box), Span::of(layer_, x_.parts.crossing()[box]), in_box(box),
+               false, [] { return true; });
       }
       return x_.confirm() && x_.ship(kRecords, layer_.outboxes, end, in_box(0).stride, true);
     }
@@ -49,21 +49,32 @@ class Combiner {
       if (!x_.await_box(box, tokens)) return false;
     }
     const Rows sums{request_.rows, layer_.row_bytes(), request_.weights, layer_.top_k};
+    const Span span = Span::of(layer_, x_.route.summary.sent);
+    const Crew crew = crew_for(span);
+    bool ok = kAcross || x_.meet();
     const auto may_start = [&] {
       if (kAcross) return true;
-      const bool ready = x_.block.all(x_.meet() && x_.await(kReady));
+      const bool ready = crew.all(ok && x_.await(kReady, crew));
       stream::let_next_kernel_start();
       return ready;
     };
-    if (!gather(x_.parts.own(), x_.route.summary.sent, sums, kAcross, may_start)) return false;
+    if (crew.has_this_thread()) ok = gather(crew, x_.parts.own(), span, sums, kAcross, may_start);
+    if (!x_.block.all(ok)) return false;
     x_.signal(kDone);
     if (x_.route.summary.status != Code::ok) spoil(Span::of(layer_, x_.route.given));
     return x_.block.all(x_.await(kDone));
   }
 
+  // A meeting takes as long as summing a few rows. So the warp that meets sits those out.
+  MULTIPEER_FN Crew crew_for(Span span) const {
+    constexpr size_t kFewBytes = 64 << 10;
+    const bool few = (span.end - span.first) * layer_.row_bytes() <= kFewBytes;
+    return !kAcross && x_.block.id() == 0 && few ? Crew::without_last_warp() : Crew{};
+  }
+
   // Sums the domain's outputs for some tokens, and `with_returns` what the relays have returned.
   template <class MayStart>
-  MULTIPEER_FN bool gather(const Choice* choices, uint32_t tokens, const Rows& to,
+  MULTIPEER_FN bool gather(Crew crew, const Choice* choices, Span span, const Rows& to,
                            bool with_returns, const MayStart& may_start) const {
     const auto end_of = [&](uint32_t i) {
       const Choice choice = choices[i];
@@ -78,10 +89,9 @@ class Combiner {
       }
       return end;
     };
-    const Span span = Span::of(layer_, tokens);
-    if (!sum(layer_, to, span, end_of, may_start)) return false;
+    if (!sum(crew, layer_, to, span, end_of, may_start)) return false;
     if (!request_.has(kReturnsWeights)) return true;
-    for_each(span.first * layer_.top_k, span.end * layer_.top_k, [&](uint32_t i) {
+    crew.for_each(span.first * layer_.top_k, span.end * layer_.top_k, [&](uint32_t i) {
       const uint32_t k = i % layer_.top_k;
       const Choice choice = choices[i];
       const Member at = choice.rank < 0 ? Member{nullptr, -1} : layer_.member(choice.rank);
@@ -93,7 +103,6 @@ class Combiner {
       }
       to.floats_of(i / layer_.top_k)[k] = weight;
     });
-    x_.block.sync();
     return true;
   }
 

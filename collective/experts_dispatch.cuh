@@ -67,13 +67,13 @@ class Dispatcher {
 
   // The last warp meets the mates while the others route.
   MULTIPEER_FN bool begin_within(Choice* choices, bool& moves) const {
-    const Crew<false> crew{x_.block.size() > 32 ? x_.block.size() - 32 : x_.block.size()};
+    const Crew crew = Crew::without_last_warp();
     const auto route = [&](uint32_t* counters) {
       const Router<false> router(x_, crew, counters, choices);
       return router.begin() && router.finish(moves);
     };
     bool ok = x_.meet();
-    if (x_.routes() && x_.block.rank() < crew.size) {
+    if (x_.routes() && crew.has_this_thread()) {
       // In the usual case the compiler then knows that the counters are in shared memory.
       const uint32_t members = x_.comm.team().size();
       ok &= MULTIPEER_LIKELY(counters_of(layer_, members) <= kSharedCounters)
@@ -87,8 +87,7 @@ class Dispatcher {
 
   // The rows are shipped as soon as this rank has counted, and their choices once all have.
   MULTIPEER_FN bool begin_across(Choice* choices, bool& moves) const {
-    const Router<true> router(x_, {x_.block.size()}, find_counters(layer_, x_.comm.team().size()),
-                              choices);
+    const Router<true> router(x_, {}, find_counters(layer_, x_.comm.team().size()), choices);
     if (x_.routes() && !x_.block.all(router.begin())) return false;
     spread(layer_, tokens(), request_.mode, own_span(moves), [&](uint32_t i) {
       const Choice choice = x_.parts.own()[i];

@@ -5,8 +5,11 @@
 // read. "Done" says that the block has finished doing so with the mate's. A kernel ends only when
 // all its blocks have, so it has then heard from all blocks of all mates.
 //
+// If there is only one domain, all blocks share one "ready", because fences slow each other down.
+// Any block can say it: each starts its work after the whole of the earlier kernels.
+//
 // A rank that fails goes on to change its window. So it first clears its flags, and a block that
-// has read a mate's rows looks at a flag afterwards.
+// has read a mate's rows looks afterwards at a flag that is its own.
 //
 // Block 0 also meets all members in a call on lane 0, in which they compare their calls.
 #pragma once
@@ -19,13 +22,6 @@ enum Flag : uint32_t { kReady, kDone };
 
 // The parts of a box. A call that routes ships its choices last, and any other only records.
 enum Cargo : uint32_t { kRecords, kChoices };
-
-// A send begins with this, so that the fence overlaps with the kernel's first loads. It takes the
-// threads that for_mates does.
-MULTIPEER_FN void release_early(const Communicator& comm) {
-  const Block block = this_block();
-  if (block.size() - 1 - block.rank() < base::Access::data(comm).mates) base::release_fence();
-}
 
 // An all-gather in place on lane 0. It has only the code for several domains, unlike a Lane's.
 MULTIPEER_OUTLINE bool gather_across(const detail::Workspace& w, detail::Share share, Place all,
@@ -51,6 +47,15 @@ class Exchange {
     for_each(0, smaller<uint32_t>(c.team().size(), NearMembers::kCount), [&](uint32_t i) {
       stream::block_object<NearMembers>().members[i] = l.local<Member>(l.members)[i];
     });
+  }
+
+  // A send begins with this, so that the fence of "ready" overlaps with the kernel's first loads.
+  // It takes the threads that for_mates does.
+  MULTIPEER_FN static void release_early(const Communicator& c, const Request& r) {
+    const Block all = this_block();
+    if (r.has(kSends) && says_ready() && !releases_late(r) &&
+        all.size() - 1 - all.rank() < base::Access::data(c).mates)
+      base::release_fence();
   }
 
   const Block block;
@@ -81,7 +86,9 @@ class Exchange {
   // block, which answers for those that start too late to know of the call.
   template <class Work, class Spoil>
   MULTIPEER_FN void run(const Work& work, const Spoil& spoil) {
-    const bool healthy = block.all(workspace().watch(-1).healthy());
+    const bool seems_healthy = workspace().watch(-1).healthy();
+    if (seems_healthy && is_ready_at_once()) signal(kReady);
+    const bool healthy = block.all(seems_healthy);
     if (MULTIPEER_LIKELY(healthy && is_in_order() && work())) return;
     const bool begun = healthy ? began_ : !request.has(kSends) && progress_.pending == pending();
     if (begun) {
@@ -104,23 +111,30 @@ class Exchange {
   }
 
   // "Done" follows a barrier. In a combine it also orders the block's loads before its next look at
-  // a flag. The fence of "ready" is in release_early.
+  // a flag.
   MULTIPEER_FN void signal(Flag flag) const {
+    if (flag == kReady && !says_ready()) return;
     for_mates([&](uint32_t i) {
-      if (flag == kDone) kind_ == Kind::combine ? base::fence() : base::release_fence();
+      if (flag == kDone && kind_ == Kind::combine) {
+        base::fence();
+      } else if (flag == kDone || releases_late(request)) {
+        base::release_fence();
+      }
       base::store_after_fence(flag_at(i, flag), epoch());
       return true;
     });
   }
 
   // Returns the thread's vote, for a barrier.
-  MULTIPEER_FN bool await(Flag flag) const {
+  MULTIPEER_FN bool await(Flag flag, Crew crew = {}) const {
     const detail::Workspace& w = workspace();
-    return for_mates([&](uint32_t i) {
-      uint64_t seen;
-      return base::await_counter(w.watch(w.world(i)), base::Wait::flag, block.id(),
-                                 layer.local<uint64_t>(flags_offset(flag)) + i, epoch(), seen);
-    });
+    return for_mates(
+        [&](uint32_t i) {
+          uint64_t seen;
+          return base::await_counter(w.watch(w.world(i)), base::Wait::flag, block.id(),
+                                     layer.local<uint64_t>(flags_offset(flag)) + i, epoch(), seen);
+        },
+        crew);
   }
 
   // Returns true if no mate has failed since it was ready, so that all loads from it were valid.
@@ -145,9 +159,7 @@ class Exchange {
       if (block.is_leader()) base::release_local(&common()->met, epoch());
       return true;
     } else {
-      // The last warp has the flags. Only in a call that routes does it have time for both.
-      const uint32_t warps = base::block_warps(), from_last = routes() ? 1 : smaller(warps, 2u);
-      return block.id() != 0 || block.rank() / 32 != warps - from_last || compare_calls();
+      return block.id() != 0 || block.rank() / 32 + 1 != base::block_warps() || compare_calls();
     }
   }
 
@@ -192,18 +204,34 @@ class Exchange {
   MULTIPEER_FN uint32_t compared() const { return request.mode % kSends; }
   MULTIPEER_FN uint32_t pending() const { return static_cast<uint32_t>(kind_) << 8 | compared(); }
 
+  // A GPU starts the blocks in order. So the last one also shows that the others have found room,
+  // which let_next_kernel_start needs.
+  MULTIPEER_FN static bool says_ready() {
+    return kAcross || this_block().id() + 1 == this_block().count();
+  }
+  // The mates only read, and keep what they have read only if this rank passes its checks and says
+  // "done". So they need not wait for those.
+  MULTIPEER_FN bool is_ready_at_once() const {
+    return !kAcross && kind_ == Kind::combine && request.has(kSends);
+  }
+  // In a call that routes, the last warp has time to spare.
+  MULTIPEER_FN static bool releases_late(const Request& r) { return !kAcross && r.ids; }
+
   MULTIPEER_FN size_t flags_offset(Flag flag) const {
-    return layer.flags + (2 * block.id() + flag) * workspace().mates * sizeof(uint64_t);
+    const uint32_t owner = flag == kReady && !kAcross ? 0 : block.id();
+    return layer.flags + (2 * owner + flag) * workspace().mates * sizeof(uint64_t);
   }
   MULTIPEER_FN uint64_t* flag_at(uint32_t i, Flag flag) const {
-    return reinterpret_cast<uint64_t*>(mate(i) + flags_offset(flag)) + workspace().index;
+    // The members may not be in shared memory yet.
+    char* const base = flag == kReady ? layer.local<char*>(layer.mates)[i] : mate(i);
+    return reinterpret_cast<uint64_t*>(base + flags_offset(flag)) + workspace().index;
   }
 
-  // The block's last threads take the mates, because the first ones have the most other work.
+  // The last threads take the mates, because the first ones have the most other work.
   template <class F>
-  MULTIPEER_FN bool for_mates(const F& f) const {
+  MULTIPEER_FN bool for_mates(const F& f, Crew crew = {}) const {
     MULTIPEER_NO_UNROLL
-    for (uint32_t i = block.size() - 1 - block.rank(); i < workspace().mates; i += block.size()) {
+    for (uint32_t i = crew.size - 1 - block.rank(); i < workspace().mates; i += crew.size) {
       if (i != workspace().index && !f(i)) return false;
     }
     return true;

@@ -67,20 +67,6 @@ struct Desk {
   Choice choices[kChoices];
 };
 
-// The threads that route: across domains the whole block, and otherwise its first ones.
-template <bool kAcross>
-struct Crew {
-  uint32_t size;
-
-  MULTIPEER_FN void sync() const {
-    if (kAcross) return this_block().sync();
-    base::named_barrier(1, size);
-  }
-  MULTIPEER_FN bool all(bool vote) const {
-    return kAcross ? this_block().all(vote) : base::named_barrier(1, size, vote);
-  }
-};
-
 MULTIPEER_FN uint32_t counters_of(const Layer& layer, uint32_t members) {
   return 2 * layer.buckets + members;
 }
@@ -98,8 +84,7 @@ template <bool kAcross>
 class Router {
  public:
   // `choices` has room for those of the block's span, and may be their place in the handle.
-  MULTIPEER_FN Router(const Exchange<kAcross>& x, Crew<kAcross> crew, uint32_t* counters,
-                      Choice* choices)
+  MULTIPEER_FN Router(const Exchange<kAcross>& x, Crew crew, uint32_t* counters, Choice* choices)
       : x_(x),
         layer_(x.layer),
         crew_(crew),
@@ -118,7 +103,7 @@ class Router {
     send_counts();
     crew_.sync();
     if (kAcross && x_.block.id() + 1 == x_.block.count()) {
-      for_each(0, layer_.outboxes, [&](uint32_t box) {
+      crew_.for_each(0, layer_.outboxes, [&](uint32_t box) {
         x_.parts.crossing()[box] = total_[layer_.shared_buckets + box];
       });
     }
@@ -134,7 +119,7 @@ class Router {
     moves = fits && total_[bad_bucket()] == 0;
     if (!MULTIPEER_LIKELY(moves || x_.request.allowed & kFailedRouting)) return blame();
     if (x_.block.id() == 0 && x_.block.rank() + 1 == crew_.size) summarise(moves);
-    for_each(first_, end_, [&](uint32_t i) {
+    crew_.for_each(first_, end_, [&](uint32_t i) {
       Choice choice = choices_[i - first_];
       if (choice.rank >= 0) {
         choice.assignment += next_[choice.rank * layer_.experts_per_rank + choice.expert];
@@ -152,11 +137,6 @@ class Router {
   struct Buckets {
     uint32_t expert, rank, outbox;
   };
-
-  template <class F>
-  MULTIPEER_FN void for_each(uint32_t first, uint32_t end, const F& f) const {
-    experts::for_each(first, end, f, crew_.size);
-  }
 
   MULTIPEER_FN uint32_t bad_bucket() const { return layer_.experts + members_; }
   MULTIPEER_FN uint32_t tag() const { return static_cast<uint32_t>(x_.epoch()); }
@@ -193,9 +173,9 @@ class Router {
   MULTIPEER_FN bool count() const {
     const uint32_t choices = x_.request.count * layer_.top_k, pairs = layer_.buckets / 2;
     const bool few = choices <= kFewChoices;
-    for_each(0, 2 * layer_.buckets, [&](uint32_t i) { next_[i] = 0; });
+    crew_.for_each(0, 2 * layer_.buckets, [&](uint32_t i) { next_[i] = 0; });
     crew_.sync();
-    for_each(few ? 0 : first_, few ? choices : end_, [&](uint32_t i) {
+    crew_.for_each(few ? 0 : first_, few ? choices : end_, [&](uint32_t i) {
       Choice unused;
       const Buckets b = sort(i, unused);
       uint32_t* counters = i < first_ ? next_ : total_;
@@ -203,14 +183,14 @@ class Router {
     });
     crew_.sync();
     if (few) {
-      for_each(0, pairs, [&](uint32_t pair) {
+      crew_.for_each(0, pairs, [&](uint32_t pair) {
         total_[2 * pair] += next_[2 * pair], total_[2 * pair + 1] += next_[2 * pair + 1];
       });
       return true;
     }
     Packet* table = layer_.local<Packet>(layer_.block_counts);
-    for_each(0, pairs,
-             [&](uint32_t pair) { totals(pair).store(table + x_.block.id() * pairs + pair); });
+    crew_.for_each(
+        0, pairs, [&](uint32_t pair) { totals(pair).store(table + x_.block.id() * pairs + pair); });
     return crew_.all(add_up(table, x_.block.count(), pairs, x_.block.id(),
                             [&](uint32_t) { return x_.own_watch(); }));
   }
@@ -219,7 +199,7 @@ class Router {
     const uint32_t pairs = layer_.shared_buckets / 2;
     const auto send = [&](char* base) {
       Packet* row = reinterpret_cast<Packet*>(base + layer_.rank_counts) + rank_ * pairs;
-      for_each(0, pairs, [&](uint32_t pair) { totals(pair).store(row + pair); });
+      crew_.for_each(0, pairs, [&](uint32_t pair) { totals(pair).store(row + pair); });
     };
     if constexpr (kAcross) {
       if (x_.block.id() == 0) send(layer_.window.data());
@@ -354,7 +334,7 @@ class Router {
 
   const Exchange<kAcross>& x_;
   const Layer& layer_;
-  const Crew<kAcross> crew_;
+  const Crew crew_;
   const uint32_t members_, rank_;
   const uint32_t first_, end_;  // the block's choices
   Choice* const choices_;

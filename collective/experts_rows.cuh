@@ -71,25 +71,24 @@ struct Strip {
 // Calls `move(token, ends, strip)` for the strips of a span's tokens, whose choice i leads to
 // `end_of(i)`. Before the first it needs every thread's vote from `may_start()`.
 template <uint32_t kDeep, class EndOf, class MayStart, class Move>
-MULTIPEER_FN bool for_strips(const Layer& layer, Span span, uint32_t units, const EndOf& end_of,
-                             const MayStart& may_start, const Move& move) {
-  const Block block = this_block();
+MULTIPEER_FN bool for_strips(Crew crew, const Layer& layer, Span span, uint32_t units,
+                             const EndOf& end_of, const MayStart& may_start, const Move& move) {
   End* const ends = stream::block_object<Tile>().ends;
   const uint32_t top_k = layer.top_k, strips = (units + kDeep * kWarp - 1) / (kDeep * kWarp);
   uint32_t first = span.first;
   do {
     const uint32_t tokens = smaller(span.end - first, layer.by_top_k.divide(Tile::kChoices));
-    for_each(0, tokens * top_k, [&](uint32_t i) { ends[i] = end_of(first * top_k + i); });
-    if (!block.all(first != span.first || may_start())) return false;
+    crew.for_each(0, tokens * top_k, [&](uint32_t i) { ends[i] = end_of(first * top_k + i); });
+    if (!crew.all(first != span.first || may_start())) return false;
     MULTIPEER_NO_UNROLL
-    for (uint32_t token = 0, strip = warp_in_block();; strip += block.size() / kWarp) {
+    for (uint32_t token = 0, strip = warp_in_block();; strip += crew.size / kWarp) {
       MULTIPEER_NO_UNROLL
       for (; strip >= strips; strip -= strips) ++token;
       if (token >= tokens) break;
       move(first + token, ends + token * top_k,
            Strip<kDeep>{strip * kDeep * kWarp + lane_in_warp(), units});
     }
-    block.sync();
+    crew.sync();
     first += tokens;
   } while (first < span.end);
   return true;
@@ -183,13 +182,13 @@ MULTIPEER_FN void spread(const Layer& layer, const Rows& from, uint32_t mode, Sp
       if (scaled) in_global(end.scales)[scale_at] = scale;
     }
   };
-  for_strips<kDeep>(layer, span, units, end_of, [] { return true; }, move);
+  for_strips<kDeep>({}, layer, span, units, end_of, [] { return true; }, move);
 }
 
 // Sums the ends of each token's choices by their weights: in floats, and in the order of the
-// choices. It ends with a barrier.
+// choices. It ends with the crew's barrier.
 template <class EndOf, class MayStart>
-MULTIPEER_FN bool sum(const Layer& layer, const Rows& to, Span span, const EndOf& end_of,
+MULTIPEER_FN bool sum(Crew crew, const Layer& layer, const Rows& to, Span span, const EndOf& end_of,
                       const MayStart& may_start) {
   constexpr uint32_t kDeep = 2, kWide = 8;  // sixteen loads in flight
   const auto move = [&](uint32_t token, const End* ends, Strip<kDeep> strip) {
@@ -216,7 +215,8 @@ MULTIPEER_FN bool sum(const Layer& layer, const Rows& to, Span span, const EndOf
                                         << n % 2 * 16;
     strip.store(to.row(token), result);
   };
-  return for_strips<kDeep>(layer, span, layer.row_bytes() / sizeof(Unit), end_of, may_start, move);
+  return for_strips<kDeep>(crew, layer, span, layer.row_bytes() / sizeof(Unit), end_of, may_start,
+                           move);
 }
 
 MULTIPEER_FN void fill_with_nan(void* start, size_t bytes) {
