@@ -35,7 +35,7 @@ from ._team import Team
 from ._transport import Transport
 from ._window import Array, Window
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "MAX_RANGES",
