@@ -84,7 +84,7 @@ enum Last : uint32_t { kNothing, kDispatched, kUnrouted, kCombined };
 
 // The words that a batch's blocks share.
 struct Common {
-  uint64_t met;        // the last epoch in which block 0 has gathered the counts of all domains
+  uint64_t met;        // the last epoch in which block 0 has met all members
   uint64_t packed[2];  // count the blocks that have filled their part of the records, or choices
   uint32_t filled;     // a block has filled the whole output of a failed call
 };
@@ -120,7 +120,7 @@ struct Layer {
   uint32_t capacity, received_rows, grouped, alignment;
   uint32_t outboxes, boxes, sources;  // the outboxes come first; `sources` inboxes are in use
   uint32_t shared_buckets, buckets;   // see experts_route.cuh
-  uint32_t spare_blocks;  // 1 if block 0 takes no rows, so that they need not wait for its meeting
+  uint32_t spare_blocks;  // 1 if block 0 takes no rows, so that it can meet while others sum
   Divisor by_top_k, by_experts_per_rank, by_blocks;  // the blocks that are not spare
   size_t box_bytes, choices;
 

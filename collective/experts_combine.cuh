@@ -52,17 +52,19 @@ class Combiner {
     const Span span = Span::of(layer_, x_.route.summary.sent);
     const Crew crew = crew_for(span);
     bool ok = kAcross || x_.meet();
+    // A mate's "ready" may be from a send alone. Only the meeting shows that its receive has begun.
+    if (!crew.has_this_thread()) stream::let_next_kernel_start();
     const auto may_start = [&] {
       if (kAcross) return true;
       const bool ready = crew.all(ok && x_.await(kReady, crew));
-      stream::let_next_kernel_start();
+      if (crew.size == x_.block.size()) stream::let_next_kernel_start();
       return ready;
     };
     if (crew.has_this_thread()) ok = gather(crew, x_.parts.own(), span, sums, kAcross, may_start);
     if (!x_.block.all(ok)) return false;
     x_.signal(kDone);
     if (x_.route.summary.status != Code::ok) spoil(Span::of(layer_, x_.route.given));
-    return x_.block.all(x_.await(kDone));
+    return x_.block.all(x_.await(kDone) && x_.await_meeting(0));
   }
 
   // A meeting takes as long as summing a few rows. So the warp that meets sits those out.

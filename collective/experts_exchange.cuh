@@ -11,7 +11,8 @@
 // A rank that fails goes on to change its window. So it first clears its flags, and a block that
 // has read a mate's rows looks afterwards at a flag that is its own.
 //
-// Block 0 also meets all members in a call on lane 0, in which they compare their calls.
+// Block 0 also meets all members in a call on lane 0, in which they compare their calls. No block
+// succeeds without that, or its rows could replace the NaN that block 0 leaves if they differ.
 #pragma once
 
 #include "experts.cuh"
@@ -144,23 +145,32 @@ class Exchange {
     return block.all(await(kReady));
   }
 
-  // Compares the members' calls. Across domains it also gathers `bytes` of each member's counts,
-  // for which all blocks wait. It returns the thread's vote.
+  // Compares the members' calls. Across domains it also gathers `bytes` of each member's counts.
+  // All blocks of a dispatch wait for it, because they go on to write to their mates. It returns
+  // the thread's vote.
   MULTIPEER_FN bool meet(size_t bytes = 0) const {
+    if (block.id() != 0) {
+      const bool vote = kind_ != Kind::dispatch || await_meeting(block.size() - 1);
+      return kAcross ? block.all(vote) : vote;
+    }
     if constexpr (kAcross) {
-      uint64_t seen;
-      if (block.id() != 0) {
-        return block.all(bytes == 0 || !block.is_leader() ||
-                         base::await_counter(own_watch(), base::Wait::flag, block.id(),
-                                             &common()->met, epoch(), seen));
-      }
       if (!gather_across(workspace(), share(), {layer.window, layer.rank_counts}, bytes))
         return false;
       if (block.is_leader()) base::release_local(&common()->met, epoch());
-      return true;
-    } else {
-      return block.id() != 0 || block.rank() / 32 + 1 != base::block_warps() || compare_calls();
+    } else if (block.rank() / 32 + 1 == base::block_warps()) {
+      if (!compare_calls()) return false;
+      // It publishes no data, so it needs no order.
+      if (block.rank() + 1 == block.size()) base::store_relaxed(&common()->met, epoch());
     }
+    return true;
+  }
+
+  // Has one thread wait until block 0 has found the calls the same. It returns the thread's vote.
+  MULTIPEER_FN bool await_meeting(uint32_t thread) const {
+    uint64_t seen;
+    return block.id() == 0 || block.rank() != thread ||
+           base::await_counter(own_watch(), base::Wait::flag, block.id(), &common()->met, epoch(),
+                               seen);
   }
 
   // Once all blocks have filled their part of the boxes from `first` to `end`, the last of them

@@ -3,11 +3,13 @@ package collective
 import (
 	"bytes"
 	"errors"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/testkit/ranktest"
 	"github.com/multipeer/multipeer/transport"
 )
@@ -138,6 +140,38 @@ func TestACombineThatFailsMidwayGivesNaN(t *testing.T) {
 			g.requireHolds(g.sums, bytes.Repeat([]byte{0xff}, 2*smallLayer.Tokens*smallLayer.Hidden), "sums")
 		}
 	})
+}
+
+// Only block 0 compares the members' calls, so the others must not leave what they have moved before it has.
+func TestNoBlockOfCallsThatDifferLeavesNumbers(t *testing.T) {
+	o := ExpertOptions{Experts: 2, TopK: 1, Hidden: 2048, Tokens: 96}
+	for _, call := range []string{"dispatch", "combine"} {
+		t.Run(call, func(t *testing.T) {
+			ranktest.Everywhere(t, ranktest.Job{Ranks: 2, Mode: ranktest.Goroutines}, func(r *ranktest.Rank) {
+				g := newExpertRig(r, o)
+				ids := slices.Repeat([]int64{int64(1 - r.Rank)}, o.Tokens)
+				g.load(&tokenBatch{ids: ids, weights: make([]float32, o.Tokens)})
+				rows := g.tokens.Window.Ptr().Add(g.tokens.Offset)
+				handle := func(i int) device.Ptr { return g.handles.Add(i * g.experts.HandleBytes()) }
+				for i := range 2 {
+					g.wait(g.experts.DispatchWith(g.stream, Tokens{Rows: rows, Count: o.Tokens, IDs: g.ids, Weights: g.weights, Handle: handle(i)}))
+				}
+				r.Barrier()
+				output := g.sums
+				if call == "combine" {
+					require.NoError(r, g.experts.CombineWith(g.stream, Sums{Rows: g.sums, Count: o.Tokens, Handle: handle(r.Rank)}))
+				} else {
+					output = g.experts.Received.Ptr()
+					require.NoError(r, g.experts.DispatchWith(g.stream, Tokens{Rows: rows, Count: o.Tokens, Routed: true, Handle: handle(r.Rank)}))
+				}
+				_ = g.stream.Sync(r.Ctx) // the transport has the same error
+				<-g.t.Done()
+				require.ErrorContains(r, g.t.Err(), "routing 2")
+				r.Barrier()
+				g.requireHolds(output, bytes.Repeat([]byte{0xff}, 2*o.Tokens*o.Hidden), "rows")
+			})
+		})
+	}
 }
 
 func TestUnpairedCallsUseTheLastDispatch(t *testing.T) {
