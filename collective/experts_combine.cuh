@@ -52,12 +52,14 @@ class Combiner {
     const Span span = Span::of(layer_, x_.route.summary.sent);
     const Crew crew = crew_for(span);
     bool ok = kAcross || x_.meet();
-    // A mate's "ready" may be from a send alone. Only the meeting shows that its receive has begun.
-    if (!crew.has_this_thread()) stream::let_next_kernel_start();
+    // A mate's "ready" may be from a send alone, and then does not show that its receive has room.
+    // So block 0 must have met it, and a receive alone keeps the next kernel back to its end.
+    const bool sends = request_.has(kSends);
+    if (sends && !crew.has_this_thread()) stream::let_next_kernel_start();
     const auto may_start = [&] {
       if (kAcross) return true;
       const bool ready = crew.all(ok && x_.await(kReady, crew));
-      if (crew.size == x_.block.size()) stream::let_next_kernel_start();
+      if (sends && crew.size == x_.block.size()) stream::let_next_kernel_start();
       return ready;
     };
     if (crew.has_this_thread()) ok = gather(crew, x_.parts.own(), span, sums, kAcross, may_start);
