@@ -9,7 +9,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/testkit/ranktest"
 	"github.com/multipeer/multipeer/transport"
 )
@@ -41,7 +40,7 @@ func TestAMistakeWithALayerFailsTheTransport(t *testing.T) {
 	with := func(t Tokens, handle int) step {
 		return func(g *expertRig) error {
 			t := t
-			t.Handle = g.handles.Add(handle * g.experts.HandleBytes())
+			t.Handle = g.handle(handle)
 			return g.experts.DispatchWith(g.stream, t)
 		}
 	}
@@ -150,19 +149,18 @@ func TestNoBlockOfCallsThatDifferLeavesNumbers(t *testing.T) {
 			ranktest.Everywhere(t, ranktest.Job{Ranks: 2, Mode: ranktest.Goroutines}, func(r *ranktest.Rank) {
 				g := newExpertRig(r, o)
 				ids := slices.Repeat([]int64{int64(1 - r.Rank)}, o.Tokens)
-				g.load(&tokenBatch{ids: ids, weights: make([]float32, o.Tokens)})
-				rows := g.tokens.Window.Ptr().Add(g.tokens.Offset)
-				handle := func(i int) device.Ptr { return g.handles.Add(i * g.experts.HandleBytes()) }
+				zeros := slices.Repeat([][]float32{make([]float32, o.Hidden)}, o.Tokens)
+				batch := &tokenBatch{rows: zeros, ids: ids, weights: make([]float32, o.Tokens)}
 				for i := range 2 {
-					g.wait(g.experts.DispatchWith(g.stream, Tokens{Rows: rows, Count: o.Tokens, IDs: g.ids, Weights: g.weights, Handle: handle(i)}))
+					g.wait(g.experts.DispatchWith(g.stream, g.given(batch, Tokens{Handle: g.handle(i)})))
 				}
 				r.Barrier()
 				output := g.sums
 				if call == "combine" {
-					require.NoError(r, g.experts.CombineWith(g.stream, Sums{Rows: g.sums, Count: o.Tokens, Handle: handle(r.Rank)}))
+					require.NoError(r, g.experts.CombineWith(g.stream, Sums{Rows: g.sums, Count: o.Tokens, Handle: g.handle(r.Rank)}))
 				} else {
 					output = g.experts.Received.Ptr()
-					require.NoError(r, g.experts.DispatchWith(g.stream, Tokens{Rows: rows, Count: o.Tokens, Routed: true, Handle: handle(r.Rank)}))
+					require.NoError(r, g.experts.DispatchWith(g.stream, Tokens{Rows: g.tokens.ptr(), Count: o.Tokens, Routed: true, Handle: g.handle(r.Rank)}))
 				}
 				_ = g.stream.Sync(r.Ctx) // the transport has the same error
 				<-g.t.Done()

@@ -205,6 +205,9 @@ func newExpertRig(r *ranktest.Rank, o ExpertOptions) *expertRig {
 	return g
 }
 
+// handle returns one of the rig's two routing handles.
+func (g *expertRig) handle(i int) device.Ptr { return g.handles.Add(i * g.experts.HandleBytes()) }
+
 func (g *expertRig) write(at device.Ptr, data []byte) { require.NoError(g, g.dev.Write(at, data)) }
 
 func (g *expertRig) requireHolds(at device.Ptr, want []byte, what string) {

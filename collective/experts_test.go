@@ -55,10 +55,9 @@ func TestBatchesInFlightAndTheirHandles(t *testing.T) {
 		o := ExpertOptions{Experts: 10, TopK: 3, Hidden: 128, Tokens: 9, Grouped: true, Alignment: 2, Batches: 2}
 		g := newExpertRig(r, o)
 		all := [][]tokenBatch{newBatches(o, r.Size, 1, routers["any"]), newBatches(o, r.Size, 2, routers["any"])}
-		handle := func(i int) device.Ptr { return g.handles.Add(i * g.experts.HandleBytes()) }
-		sums := func(i int) Sums { return Sums{Rows: g.sums, Count: len(all[i][r.Rank].rows), Handle: handle(i)} }
+		sums := func(i int) Sums { return Sums{Rows: g.sums, Count: len(all[i][r.Rank].rows), Handle: g.handle(i)} }
 		for i, b := range g.experts.Batches {
-			g.wait(b.DispatchWith(g.stream, g.given(&all[i][r.Rank], Tokens{Format: CastToFP8, Handle: handle(i), SendOnly: true})))
+			g.wait(b.DispatchWith(g.stream, g.given(&all[i][r.Rank], Tokens{Format: CastToFP8, Handle: g.handle(i), SendOnly: true})))
 		}
 		for i, b := range g.experts.Batches {
 			want, half := arrivalAt(o, all[i], r.Rank), sums(i)
@@ -79,7 +78,7 @@ func TestBatchesInFlightAndTheirHandles(t *testing.T) {
 			}
 			mine, want, back := batches[r.Rank], arrivalAt(o, batches, r.Rank), sums(i)
 			g.batch = g.experts.Batches[1-i]
-			g.wait(g.batch.DispatchWith(g.stream, g.given(&mine, Tokens{Handle: handle(i), Routed: true})))
+			g.wait(g.batch.DispatchWith(g.stream, g.given(&mine, Tokens{Handle: g.handle(i), Routed: true})))
 			g.requireArrival(&want, BF16Tokens, "backward")
 
 			returned := make([]float32, len(mine.ids))
