@@ -11,14 +11,13 @@ type Ticket struct {
 	Key    string `json:"key"`
 }
 
-// A connection carries one packet each way: the key, then one of these answers.
+// The fetching end sends the key and shuts its side. The server sends one of these answers and hangs up.
 const (
 	answerGranted byte = iota + 1 // the descriptor is attached
 	answerUnknown
 )
 
 const (
-	network      = "unixpacket"
 	socketPrefix = "@multipeer-"
 	maxKey       = 64
 )

@@ -48,7 +48,7 @@ func fetchText(ctx context.Context, ticket Ticket) (string, error) {
 }
 
 func dialSilently(t *testing.T, name string) *net.UnixConn {
-	conn, err := usersocket.Dial(t.Context(), network, name, os.Geteuid())
+	conn, err := usersocket.Dial(t.Context(), name, os.Geteuid())
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	return conn
@@ -126,7 +126,7 @@ func TestSilentConnectionDelaysNobody(t *testing.T) {
 
 func TestFetchFromAFrozenServerEndsWithItsContext(t *testing.T) {
 	name := socketPrefix + rand.Text()
-	frozen, err := net.ListenUnix(network, &net.UnixAddr{Net: network, Name: name})
+	frozen, err := net.Listen("unix", name)
 	require.NoError(t, err)
 	defer frozen.Close()
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)

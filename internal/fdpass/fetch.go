@@ -21,7 +21,7 @@ func fetch(ctx context.Context, ticket Ticket, uid int) (int, error) {
 	if !strings.HasPrefix(ticket.Socket, socketPrefix) || ticket.Key == "" || len(ticket.Key) > maxKey {
 		return -1, errors.New("the ticket for its descriptor is malformed")
 	}
-	conn, err := usersocket.Dial(ctx, network, ticket.Socket, uid)
+	conn, err := usersocket.Dial(ctx, ticket.Socket, uid)
 	switch {
 	case errors.Is(err, usersocket.ErrUnreachable):
 		return -1, fmt.Errorf("%w; containers must share a network namespace to pass descriptors", err)
@@ -41,7 +41,11 @@ func fetch(ctx context.Context, ticket Ticket, uid int) (int, error) {
 }
 
 func request(conn *net.UnixConn, key string) (int, error) {
-	if _, err := conn.Write([]byte(key)); err != nil {
+	_, err := conn.Write([]byte(key))
+	if err == nil {
+		err = conn.CloseWrite()
+	}
+	if err != nil {
 		return -1, fmt.Errorf("its Unix socket gave no descriptor: %w", err)
 	}
 	answer, control := make([]byte, 1), make([]byte, unix.CmsgSpace(4))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"sync"
@@ -26,7 +27,7 @@ func Listen() (*Server, error) { return listen(os.Geteuid()) }
 
 func listen(uid int) (_ *Server, err error) {
 	s := &Server{offers: map[string]int{}}
-	if s.socket, err = usersocket.Listen(network, socketPrefix, uid, s.serve); err != nil {
+	if s.socket, err = usersocket.Listen(socketPrefix, uid, s.serve); err != nil {
 		return nil, fmt.Errorf("cannot open a Unix socket to pass descriptors: %w", err)
 	}
 	return s, nil
@@ -54,14 +55,13 @@ func (s *Server) Close() error { return s.socket.Close() }
 
 // serve answers one request. It reports no errors: the fetching end sees them, and knows the ranks.
 func (s *Server) serve(_ context.Context, conn *net.UnixConn) {
-	key := make([]byte, maxKey)
-	n, err := conn.Read(key)
+	key, err := io.ReadAll(io.LimitReader(conn, maxKey))
 	if err != nil {
 		return
 	}
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	if fd, ok := s.offers[string(key[:n])]; ok {
+	if fd, ok := s.offers[string(key)]; ok {
 		_, _, _ = conn.WriteMsgUnix([]byte{answerGranted}, unix.UnixRights(fd), nil)
 	} else {
 		_, _ = conn.Write([]byte{answerUnknown})

@@ -19,6 +19,9 @@ import (
 )
 
 const (
+	// network is a stream. On a packet socket, Linux can report the end to a reader while the peer's last packet is
+	// still queued, if the peer sends it and hangs up in the middle of the read.
+	network = "unix"
 	// callTimeout is how long a server keeps a connection. A real caller makes its request at once.
 	callTimeout = 30 * time.Second
 	// acceptPause keeps a process that is out of descriptors from spinning on accept.
@@ -41,7 +44,7 @@ type Server struct {
 
 // Listen calls serve, on a goroutine of its own, for each connection of the given user. The prefix of the socket's name
 // begins with "@". The connection and the context given to serve end at Close.
-func Listen(network, prefix string, uid int, serve func(context.Context, *net.UnixConn)) (*Server, error) {
+func Listen(prefix string, uid int, serve func(context.Context, *net.UnixConn)) (*Server, error) {
 	name := prefix + rand.Text()
 	listener, err := net.ListenUnix(network, &net.UnixAddr{Net: network, Name: name})
 	if err != nil {
@@ -85,7 +88,7 @@ func (s *Server) accept(ctx context.Context, uid int, serve func(context.Context
 }
 
 // Dial connects to a server that runs as the given user.
-func Dial(ctx context.Context, network, name string, uid int) (*net.UnixConn, error) {
+func Dial(ctx context.Context, name string, uid int) (*net.UnixConn, error) {
 	var dialer net.Dialer
 	for ctx.Err() == nil {
 		conn, err := dialer.DialUnix(ctx, network, nil, &net.UnixAddr{Net: network, Name: name})

@@ -18,7 +18,6 @@ import (
 )
 
 const (
-	network      = "unix"
 	socketPrefix = "@multipeer-waits-"
 
 	// answerTimeout is how long a process or a rank gets to answer.
@@ -76,7 +75,7 @@ func Offer(s *Source) (withdraw func()) {
 	defer process.Unlock()
 	process.sources[s] = struct{}{}
 	if process.server == nil {
-		process.server, _ = usersocket.Listen(network, socketPrefix, os.Geteuid(), answer)
+		process.server, _ = usersocket.Listen(socketPrefix, os.Geteuid(), answer)
 	}
 	return func() {
 		var idle *usersocket.Server

@@ -91,7 +91,7 @@ func (j *Job) complete(ctx context.Context, id string, relay socket) {
 func (s socket) ask(ctx context.Context, q question, timeout time.Duration) (entries []entry, err error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	conn, err := usersocket.Dial(ctx, network, s.name, os.Geteuid())
+	conn, err := usersocket.Dial(ctx, s.name, os.Geteuid())
 	if errors.Is(err, usersocket.ErrUnreachable) {
 		return nil, fmt.Errorf("%w; if it is in a container, ask from within that", err)
 	} else if err != nil {

@@ -30,7 +30,7 @@ import (
 
 // Version numbers all that multipeer's processes say to each other, on the control plane and on the data plane.
 // Raise it with any change to that. It is compared only where processes first meet.
-const Version = 8
+const Version = 9
 
 // MaxFrame is the largest payload of a frame: 16 MiB, and room for a header.
 const MaxFrame = 16<<20 + 4096
