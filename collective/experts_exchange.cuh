@@ -76,10 +76,12 @@ class Exchange {
     return kAcross ? layer.local<char*>(layer.mates)[i] : layer.member(i).base;
   }
 
-  // For a wait on this rank's other blocks. It lasts longer than theirs, which can name a peer.
-  MULTIPEER_FN base::Watch own_watch() const {
+  // For a wait on this rank's other blocks. It outlasts so many of theirs, which can name a peer.
+  MULTIPEER_FN base::Watch own_watch(uint32_t waits = 1) const {
     base::Watch own = watch(comm.team().rank());
-    own.timeout_ns = base::with_timeout(own.timeout_ns, 2 * smaller(own.timeout_ns, ~0ul / 2));
+    const uint64_t times = waits + 1;
+    own.timeout_ns =
+        base::with_timeout(own.timeout_ns, times * smaller(own.timeout_ns, ~0ul / times));
     return own;
   }
 
@@ -167,10 +169,12 @@ class Exchange {
 
   // Has one thread wait until block 0 has found the calls the same. It returns the thread's vote.
   MULTIPEER_FN bool await_meeting(uint32_t thread) const {
+    // Across domains block 0 may wait for one member after another.
+    const uint32_t waits = kAcross ? comm.team().size() : 1;
     uint64_t seen;
     return block.id() == 0 || block.rank() != thread ||
-           base::await_counter(own_watch(), base::Wait::flag, block.id(), &common()->met, epoch(),
-                               seen);
+           base::await_counter(own_watch(waits), base::Wait::flag, block.id(), &common()->met,
+                               epoch(), seen);
   }
 
   // Once all blocks have filled their part of the boxes from `first` to `end`, the last of them

@@ -21,15 +21,20 @@ func (g *expertRig) send(expert int64) error {
 	return g.experts.Dispatch(g.stream, g.tokens, 4, g.ids, g.weights)
 }
 
-// requireFault requires that rank 1 is at fault.
-func (g *expertRig) requireFault(reason string) {
+func (g *expertRig) awaitFault(reason string) *transport.Fault {
 	g.Helper()
 	_ = g.stream.Sync(g.Ctx) // the transport has the same error
 	<-g.t.Done()
 	fault, ok := errors.AsType[*transport.Fault](g.t.Err())
 	require.True(g, ok)
 	require.Contains(g, fault.Reason, reason)
-	require.Equal(g, 1, fault.Rank)
+	return fault
+}
+
+// requireFault requires that rank 1 is at fault.
+func (g *expertRig) requireFault(reason string) {
+	g.Helper()
+	require.Equal(g, 1, g.awaitFault(reason).Rank)
 }
 
 func TestAMistakeWithALayerFailsTheTransport(t *testing.T) {
@@ -108,6 +113,27 @@ func TestAMemberThatNeverReceivesIsNamed(t *testing.T) {
 		// These fail only with the transport.
 		_, _ = g.experts.DispatchWith(g.stream, Tokens{}), g.experts.CombineWith(g.stream, Sums{SendOnly: r.Rank == 1})
 		g.requireFault("timed out")
+	})
+}
+
+// Block 0 waits for one member after another, so the blocks that wait for it must outlast several deadlines.
+func TestARankIsNotNamedForWaitingOnSeveralLateMembers(t *testing.T) {
+	const deadline = time.Second
+	job := ranktest.Job{Ranks: 4, Mode: ranktest.Goroutines, Paths: ranktest.Networked}
+	job.Config = func(rank int) transport.Config {
+		if rank == 0 {
+			return transport.Config{WaitTimeout: deadline}
+		}
+		return transport.Config{WaitTimeout: time.Minute}
+	}
+	ranktest.Everywhere(t, job, func(r *ranktest.Rank) {
+		g := newExpertRig(r, smallLayer)
+		if r.Rank != 1 {
+			time.Sleep([]time.Duration{2: deadline * 3 / 2, 3: deadline * 3 / 4}[r.Rank])
+			_ = g.experts.DispatchWith(g.stream, Tokens{}) // it fails only with the transport
+		}
+		// On a busy machine one of the late members may be named before the absent one.
+		require.Contains(r, []int{1, 2, 3}, g.awaitFault("timed out").Rank)
 	})
 }
 
