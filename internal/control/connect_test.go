@@ -62,12 +62,14 @@ func TestBootstrapSitsOutAnOutageOnlyForItsLastAllGather(t *testing.T) {
 	t.Parallel()
 	for _, gathers := range []bool{false, true} {
 		meshes := connectAll(t, configs(t, 2, map[bool]time.Duration{false: time.Hour, true: 12 * time.Second}[gathers]))
-		link := meshes[0].links[1].conn
-		require.Eventually(t, func() bool {
-			link.mu.Lock()
-			defer link.mu.Unlock()
-			return len(link.kept) == 0
-		}, time.Minute, time.Millisecond)
+		for rank, m := range meshes { // or it would sit the outage out for the all-gather that connected it
+			link := m.links[1-rank].conn
+			require.Eventually(t, func() bool {
+				link.mu.Lock()
+				defer link.mu.Unlock()
+				return len(link.kept) == 0
+			}, time.Minute, time.Millisecond)
+		}
 		if !gathers {
 			meshes[1].StallConnections()
 			meshes[0].Close()
