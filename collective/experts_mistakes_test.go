@@ -188,9 +188,7 @@ func TestNoBlockOfCallsThatDifferLeavesNumbers(t *testing.T) {
 					output = g.experts.Received.Ptr()
 					require.NoError(r, g.experts.DispatchWith(g.stream, Tokens{Rows: g.tokens.ptr(), Count: o.Tokens, Routed: true, Handle: g.handle(r.Rank)}))
 				}
-				_ = g.stream.Sync(r.Ctx) // the transport has the same error
-				<-g.t.Done()
-				require.ErrorContains(r, g.t.Err(), "routing 2")
+				_ = g.awaitFault("routing 2") // either rank may be named
 				r.Barrier()
 				g.requireHolds(output, bytes.Repeat([]byte{0xff}, 2*o.Tokens*o.Hidden), "rows")
 			})
