@@ -19,6 +19,7 @@ go_library(
         "//internal/testkit/stubhost",
         "//internal/testkit/stubnic",
         "//internal/testkit/testenv",
+        "//internal/waits",
         "//topology",
         "//transport",
         "@com_github_stretchr_testify//assert",

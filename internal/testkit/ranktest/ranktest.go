@@ -4,6 +4,7 @@ package ranktest
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -20,6 +21,7 @@ import (
 	"github.com/multipeer/multipeer/device"
 	"github.com/multipeer/multipeer/internal/testkit/stubhost"
 	"github.com/multipeer/multipeer/internal/testkit/testenv"
+	"github.com/multipeer/multipeer/internal/waits"
 	"github.com/multipeer/multipeer/transport"
 )
 
@@ -122,7 +124,7 @@ func runGoroutines(t *testing.T, job Job, body func(*Rank)) {
 	ctx, cancel := context.WithCancelCause(t.Context())
 	defer cancel(nil)
 	// The deadline's abort releases a rank that is stuck in the driver, so look just before it.
-	stalled := time.AfterFunc(job.Timeout*19/20, func() { _ = pprof.Lookup("goroutine").WriteTo(os.Stderr, 1) })
+	stalled := time.AfterFunc(job.Timeout*19/20, func() { describeStall(ctx) })
 	defer stalled.Stop()
 	var ranks sync.WaitGroup
 	for rank, boot := range bootstrap.InProcess(job.Ranks) {
@@ -133,6 +135,16 @@ func runGoroutines(t *testing.T, job Job, body func(*Rank)) {
 		})
 	}
 	ranks.Wait()
+}
+
+// describeStall prints the goroutines and what each rank waits for. The latter tells a kernel that waits from one that has not started.
+func describeStall(ctx context.Context) {
+	_ = pprof.Lookup("goroutine").WriteTo(os.Stderr, 1)
+	survey, err := waits.Ask(ctx, os.Getpid())
+	_ = json.NewEncoder(os.Stderr).Encode(survey)
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "asking the ranks what they wait for:", err)
+	}
 }
 
 func runRank(ctx context.Context, t *testing.T, job Job, boot bootstrap.Bootstrap, body func(*Rank)) {
